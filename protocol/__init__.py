@@ -1,0 +1,1 @@
+"""What crosses a process boundary. Imports none of Baton's other packages."""

@@ -1,0 +1,26 @@
+"""The two ways to say no: to an operator at start-up, and to a client about a request."""
+
+import reprlib
+
+from msgspec import Struct
+
+
+class StartupError(Exception):
+    """A deployment cannot start. The message is all that the operator sees, so it names the fix."""
+
+
+class Problem(Struct, frozen=True):
+    """One thing wrong with one field of a request. The message reads on after the field's name."""
+
+    param: str
+    message: str
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
+_SHORT.maxlevel = 3
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: quoted, escaped and cut short."""
+    return _SHORT.repr(value)

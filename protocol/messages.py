@@ -1,0 +1,258 @@
+"""The messages between router, workers and postprocess, and what the metadata calls return.
+
+    router ─ Prepare ─→ postprocess ─ Prepared ─→ router
+    router ─ Open ────→ postprocess ─ Opened ───→ router ─ Submit ─→ worker
+    worker ─ Step ────→ postprocess ─ Deltas ───→ router
+
+An attempt is one try at one prompt's unfinished choices, on one worker and one postprocess
+actor. Its number is unique in the deployment, so it names the request too.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from protocol.channel import Network
+from protocol.errors import Problem
+from protocol.request import Params, Plan, Request
+from protocol.settings import ModelSettings
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """What an actor starts from. `device` and `threads_per_worker` are resolved by now."""
+
+    actor: int  # unique in the deployment, and new after a restart
+    settings: ModelSettings
+    network: Network
+    router_address: str
+
+
+class Rank(Struct, frozen=True):
+    """A worker's place in its tensor-parallel group. Rank 0 listens at `host`, `port`."""
+
+    index: int = 0
+    size: int = 1
+    host: str = "127.0.0.1"
+    port: int = 0
+
+
+class Vocabulary(Struct, frozen=True):
+    """What a worker learns from postprocess at start."""
+
+    size: int  # the highest id plus one, added tokens included
+    end_token_ids: tuple[int, ...]  # the tokenizer's and the checkpoint's
+    guidance: str  # as in `llguidance.LLTokenizer(guidance, n_vocab=size, eos_token=...)`
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    address: str
+    backend: str
+    fingerprint: str
+    logits_width: int
+    max_model_len: int
+    end_token_ids: tuple[int, ...]
+    block_size: int
+    num_blocks: int
+    warnings: tuple[str, ...] = ()  # for the operator, at start
+
+
+class TextInfo(Struct, frozen=True, kw_only=True):
+    address: str
+    has_plugins: bool
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    number: int
+    prompt: list[int]
+    params: Params
+    plan: Plan = Plan()
+    choices: dict[int, list[int]]  # each unfinished choice, with the tokens it has so far
+
+
+# Router to postprocess. A reply repeats `call`.
+
+
+class Prepare(Struct, tag=True):
+    call: int
+    request: Request
+    max_model_len: int
+    vocab_size: int | None  # the router has checked token ids against it
+    count_only: bool = False  # tokenize, but hold the prompt to no length
+    token_strs: bool = False
+
+
+class Detokenize(Struct, tag=True):
+    call: int
+    token_ids: list[int]
+
+
+class Open(Struct, tag=True):
+    attempt: Attempt
+
+
+class Abort(Struct, tag=True):
+    """To a worker or postprocess. An unknown attempt or choice is no error."""
+
+    attempt: int
+    choice: int | None = None  # None is all of them
+
+
+# Router to worker.
+
+
+class Submit(Struct, tag=True):
+    attempt: Attempt
+    postprocess_address: str
+
+
+class Prefill(Struct, tag=True):
+    """Compute a prompt's full blocks and put them into another worker's prefix cache."""
+
+    attempt: Attempt
+    target: int  # that worker's actor number
+
+
+# Worker to postprocess.
+
+
+class Scores(Struct, array_like=True, gc=False):
+    """One position: its token's logprob and rank (from 1), and the likeliest tokens in order."""
+
+    logprob: float  # never below -9999
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class PromptReport(Struct):
+    cached_tokens: int
+    queued_seconds: float
+    scores: list[Scores] | None = None  # for prompt[1:], when `prompt_logprobs` is set
+
+
+class Sampled(Struct, array_like=True, gc=False):
+    """One token of one choice. It has no token when `max_tokens` is 0, or with an error."""
+
+    attempt: int
+    choice: int
+    position: int  # in the output, from 0
+    token_id: int | None
+    finish_reason: Literal["stop", "length"] | None = None  # `stop`: this token ends the answer
+    scores: Scores | None = None
+    prompt: PromptReport | None = None  # at position 0
+    error: str | None = None  # fails the request
+
+
+class Step(Struct, tag=True):
+    tokens: list[Sampled]
+
+
+# To the router.
+
+
+class Prepared(Struct, tag=True):
+    call: int
+    problems: list[Problem] = []
+    prompts: list[list[int]] = []
+    plan: Plan = Plan()
+    ignored: list[str] = []  # for `x-baton-ignored`
+    stateful: str | None = None  # a plug-in that acts on this request and forbids a hand-over
+    token_strs: list[str] | None = None
+
+
+class Detokenized(Struct, tag=True):
+    call: int
+    problems: list[Problem] = []
+    text: str = ""
+
+
+class Opened(Struct, tag=True):
+    attempt: int
+
+
+class Prefilled(Struct, tag=True):
+    """The prefill worker is done, whether or not its blocks arrived."""
+
+    attempt: int
+    cached_tokens: int
+
+
+class Candidate(Struct, array_like=True, gc=False):
+    token_id: int
+    logprob: float
+    data: bytes | None  # the token's true bytes; None without a tokenizer
+
+
+class Logprob(Struct, array_like=True, gc=False):
+    token: Candidate
+    rank: int  # 0 for a prompt's first token, which has no logprob
+    offset: int  # characters before this token, in the prompt's text or in the output's
+    top: list[Candidate]
+
+
+class Head(Struct):
+    """What comes before a choice's first token."""
+
+    cached_tokens: int
+    queued_seconds: float
+    text: str = ""  # the prompt's, with `echo`
+    logprobs: list[Logprob] | None = None  # one for each prompt token, with `prompt_logprobs`
+
+
+class CallDelta(Struct, array_like=True, gc=False):
+    index: int
+    name: str | None  # whole, in a call's first delta only
+    arguments: str
+
+
+class Delta(Struct, array_like=True, gc=False):
+    """What one `Sampled` adds to an answer. Only text is ever held back."""
+
+    attempt: int
+    choice: int
+    position: int
+    token_id: int | None
+    text: str = ""
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    stop_reason: str | int | None = None  # the stop string, or the id from `stop_token_ids`
+    logprob: Logprob | None = None
+    head: Head | None = None  # at position 0
+    reasoning: str = ""
+    is_reasoning: bool = False  # the token counts as a reasoning token
+    calls: list[CallDelta] | None = None
+    error: str | None = None
+
+
+class Deltas(Struct, tag=True):
+    deltas: list[Delta]
+    gaps: list[int] = []  # attempts that skipped a position, and that postprocess has dropped
+
+
+class Load(Struct, kw_only=True):
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0  # held by sequences; merely cached ones are free
+    pending_tokens: int = 0  # known but not computed
+    # Totals since the worker started:
+    computed_tokens: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0  # in tokens
+    prefix_hits: int = 0
+
+
+class Heartbeat(Struct, tag=True, kw_only=True):
+    actor: int
+    progress: int  # grows with every turn of the actor's loop, idle or not
+    attempts: list[int]  # all that it holds, so that a lost message is noticed
+    load: Load | None = None
+    blocks: list[tuple[bytes, bool]] = []  # hashes, in order, that came (True) or left the cache
+
+
+class Loading(Struct, tag=True):
+    actor: int
+    fraction: float
+
+
+ToPostprocess = Prepare | Detokenize | Open | Abort | Step
+ToWorker = Submit | Prefill | Abort
+ToRouter = Prepared | Detokenized | Opened | Prefilled | Deltas | Heartbeat | Loading

@@ -1,0 +1,147 @@
+"""Every deployment setting, declared once for YAML, flags and the reference page."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+
+def _about(description: str, **bounds: Any) -> Meta:
+    return Meta(description=description, **bounds)
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    """One served model, its engine and its pools. Entries of `models` override these keys."""
+
+    model: Annotated[str, _about("A name on the Hugging Face hub, or a folder.", min_length=1)]
+    revision: Annotated[
+        str | None, _about("A branch, tag or commit. It is resolved to a commit once, at start.")
+    ] = None
+    served_model_name: Annotated[
+        tuple[str, ...], _about("The names that clients use; by default, `model`.")
+    ] = ()
+    tokenizer: Annotated[
+        str | None, _about("A hub name or folder to take the tokenizer from instead.")
+    ] = None
+    skip_tokenizer_init: Annotated[
+        bool, _about("Load no tokenizer: token ids go in and come out.")
+    ] = False
+    chat_template: Annotated[
+        str | None, _about("A Jinja template: its text, its file, or the name of a built-in one.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], _about("Template variables that a request's own override.")
+    ] = {}
+    generation_config: Annotated[
+        str,
+        _about(
+            "Where sampling defaults come from: `auto` is the model's `generation_config.json`, "
+            "`baton` (or `vllm`) is none, anything else is a folder that holds that file."
+        ),
+    ] = "auto"
+    max_model_len: Annotated[
+        int | None,
+        _about("The context length, also as `32K`. -1 is what fits; by default, the model's."),
+    ] = None
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        _about("Report logprobs of the model's own logits, or of what the token was drawn from."),
+    ] = "raw_logprobs"
+    max_logprobs: Annotated[
+        int, _about("The most logprobs a request may ask per token; -1 is the vocabulary.", ge=-1)
+    ] = 20
+    logits_processors: Annotated[
+        tuple[str, ...], _about("Plug-ins to load, each as `module:Class`.")
+    ] = ()
+    tool_call_parser: Annotated[
+        str | None, _about("The tool-call format; by default, picked from the chat template.")
+    ] = None
+    reasoning_parser: Annotated[
+        str | None, _about("The reasoning format; by default, picked from the chat template.")
+    ] = None
+
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], _about("`auto` is `cuda` where Ray has a GPU.")
+    ] = "auto"
+    backend: Annotated[
+        Literal["auto", "cpu", "cuda", "reference"], _about("`auto` is the device's own kernels.")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        _about("The type the weights are held in; `auto` is the checkpoint's."),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["int8"] | None, _about("Quantize the weights at load (`cpu` backend).")
+    ] = None
+    max_num_seqs: Annotated[int, _about("The most sequences a worker runs at once.", ge=1)] = 256
+    max_num_batched_tokens: Annotated[
+        int | None,
+        _about("A fixed token budget per step; by default it follows the measured step time."),
+    ] = None
+    kv_cache_memory_bytes: Annotated[
+        int | None, _about("The KV cache of each worker, also as `4G`. Pages are used on demand.")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, _about("The share of a GPU's memory that a worker may use.", gt=0, le=1)
+    ] = 0.9
+    enable_prefix_caching: Annotated[bool, _about("Reuse the KV of earlier prompts.")] = True
+    spec_tokens: Annotated[
+        int, _about("The most draft tokens per step, by prompt lookup; 0 is off.", ge=0, le=32)
+    ] = 7
+    deterministic: Annotated[
+        bool, _about("Keep answers bit-stable on GPUs; off, matmuls use cuBLAS.")
+    ] = True
+
+    num_workers: Annotated[
+        int, _about("Replicas of the model (also `data_parallel_size`).", ge=1)
+    ] = 1
+    num_prefill_workers: Annotated[
+        int, _about("Extra replicas that only compute long prompts.", ge=0)
+    ] = 0
+    num_postprocess_workers: Annotated[
+        int, _about("Tokenizer actors; 0 runs that service in the router's process.", ge=0)
+    ] = 1
+    threads_per_worker: Annotated[
+        int | None, _about("Compute threads; by default, the cores divided among the workers.")
+    ] = None
+    tensor_parallel_size: Annotated[int, _about("Ranks that share each replica.", ge=1)] = 1
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True):
+    """The router and the Ray cluster behind it."""
+
+    host: Annotated[str, _about("The address to listen on.", min_length=1)] = "127.0.0.1"
+    port: Annotated[int, _about("The port; 0 takes a free one.", ge=0, le=65535)] = 8000
+    api_key: Annotated[
+        tuple[str, ...], _about("Keys that clients must send; also `BATON_API_KEY`, `VLLM_API_KEY`.")
+    ] = ()
+    public_metrics: Annotated[bool, _about("Serve `/metrics` without a key.")] = False
+    ssl_keyfile: Annotated[str | None, _about("The TLS private key, in PEM.")] = None
+    ssl_certfile: Annotated[str | None, _about("The TLS certificate chain, in PEM.")] = None
+    allowed_origins: Annotated[
+        tuple[str, ...], _about("Origins whose pages may call the server; `*` is all.")
+    ] = ()
+    ray_address: Annotated[
+        str | None, _about("A Ray cluster to join; by default, a private one on loopback.")
+    ] = None
+    max_num_queued_reqs: Annotated[
+        int, _about("Sequences admitted per model, running or waiting; past it, 429.", ge=1)
+    ] = 4096
+    max_body_bytes: Annotated[int, _about("The largest request body; past it, 413.", ge=1)] = 2**25
+    shutdown_timeout: Annotated[
+        float, _about("Seconds that requests get to finish after SIGTERM.", ge=0)
+    ] = 30.0
+    hang_timeout: Annotated[
+        float,
+        _about(
+            "Seconds of silence after which an actor is replaced. "
+            "One that still sends heartbeats but finishes no step gets six times as long.",
+            ge=1,
+        ),
+    ] = 10.0
+    failover_timeout: Annotated[
+        float, _about("Seconds that a request waits for a restart, or a start for resources.", gt=0)
+    ] = 120.0

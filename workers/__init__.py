@@ -1,0 +1,1 @@
+"""The actors that own models: scheduler, KV cache, sampler, models and backends."""
