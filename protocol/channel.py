@@ -13,21 +13,11 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import zmq
 
+from protocol.messages import Network
+
 T = TypeVar("T")
 QUEUE_LENGTH = 20_000
 HEARTBEAT_SECONDS = 0.25
-
-
-class Network(msgspec.Struct, frozen=True):
-    """Where inboxes bind: a private directory on one node, or else TCP under CURVE.
-
-    Both keys are secrets that only Ray hands over: a peer needs the public one to connect.
-    """
-
-    directory: str | None = None
-    host: str = "127.0.0.1"
-    public_key: bytes = b""
-    secret_key: bytes = b""
 
 
 def _socket(kind: int, network: Network) -> zmq.Socket[bytes]:

@@ -12,10 +12,21 @@ from typing import Literal
 
 from msgspec import Struct
 
-from protocol.channel import Network
 from protocol.errors import Problem
 from protocol.request import Params, Plan, Request
 from protocol.settings import ModelSettings
+
+
+class Network(Struct, frozen=True):
+    """Where inboxes bind: a private directory on one node, or else TCP under CURVE.
+
+    Both keys are secrets that only Ray hands over: a peer needs the public one to connect.
+    """
+
+    directory: str | None = None
+    host: str = "127.0.0.1"
+    public_key: bytes = b""
+    secret_key: bytes = b""
 
 
 class Launch(Struct, frozen=True, kw_only=True):
