@@ -1,0 +1,45 @@
+"""Typed reading of `config.json`, where a missing, mistyped or unimplemented option is named."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from protocol.errors import StartupError, shown
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Config:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = dict(values)
+
+    def get(self, key: str, kind: Any, default: Any = ...) -> Any:
+        """The value as `kind`. Absent or null it is `default`, and without one an error."""
+        value = self.values.get(key)
+        if value is None:
+            if default is ...:
+                raise StartupError(f"config.json lacks `{key}`.")
+            return default
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"config.json has `{key}` = {shown(value)}: {error}.") from error
+
+    def size(self, key: str, default: Any = ...) -> int:
+        return self.get(key, Size, default)
+
+    def flag(self, key: str) -> bool:
+        return self.get(key, bool, False)
+
+    def per_layer(self, key: str, kind: Any, default: list[Any]) -> list[Any]:
+        """A list with an entry for each layer, as `default` has."""
+        return self.get(key, Annotated[list[kind], msgspec.Meta(min_length=len(default))], default)
+
+    def require(self, key: str, *implemented: Any) -> None:
+        """Refuse an option that is set to anything else."""
+        value = self.values.get(key)
+        if value is not None and value not in implemented:
+            raise StartupError(
+                f"config.json has `{key}` = {shown(value)}, which Baton does not implement."
+            )

@@ -1,0 +1,101 @@
+"""What all families share: embed, run the layers, project to logits, and hold the KV cache."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from protocol.errors import StartupError
+from workers.backends.interface import Backend, Batch, Matrix, Norm, Weights
+from workers.models.config import Config
+from workers.models.layers import Layer, Linear, SelfAttention
+from workers.models.tensors import FileTensors, RandomTensors
+from workers.parallel import Group
+
+
+class Decoder(ABC):
+    """A family reads its config in `configure`, and its weights in `load`."""
+
+    defaults: dict[str, Any] = {}  # what `transformers` assumes for keys that a config leaves out
+    skipped = r".*\.rotary_emb\.inv_freq"  # stored tensors that are no weights of the text model
+
+    width: int
+    context: int  # the longest sequence that the model was made for
+    layers: list[Layer]
+    final_norm: Norm
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        tensors: FileTensors | RandomTensors,
+        backend: Backend,
+        group: Group,
+    ) -> None:
+        self.config = Config(self.defaults | config | (config.get("text_config") or {}))
+        self.tensors, self.backend, self.group = tensors, backend, group
+        self.vocab_size = self.config.size("vocab_size")
+        self.num_parameters = 0
+        self.configure()
+        self.load()
+        tensors.check_all_read()
+        self.attentions = [layer for layer in self.layers if isinstance(layer, SelfAttention)]
+        self.ropes = list(dict.fromkeys(layer.rope for layer in self.attentions if layer.rope))
+
+    @abstractmethod
+    def configure(self) -> None: ...
+
+    @abstractmethod
+    def load(self) -> None: ...
+
+    @classmethod
+    def rename(cls, name: str) -> str | None:
+        """A stored tensor's name as `load` spells it, or None to skip it."""
+        return None if re.fullmatch(cls.skipped, name) else name
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        self.num_parameters += torch.Size(shape).numel()
+        return self.tensors.read(name, *shape)
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.read(name, size).to(self.backend.device, torch.float32, copy=True)
+
+    def linear(self, name: str, height: int, width: int, bias: bool = False) -> Linear:
+        weight = self.read(f"{name}.weight", height, width)
+        return Linear(weight, self.read(f"{name}.bias", height) if bias else None)
+
+    def load_embeddings(self, name: str) -> None:
+        """Call it first: the largest tensors are then held twice while little else is held."""
+        shape = (self.vocab_size, self.width)
+        self.embeddings: Matrix = self.backend.pack(Weights([self.read(name, *shape)]))
+        self.head: Matrix = self.embeddings
+        if not self.config.flag("tie_word_embeddings"):
+            head = self.read("lm_head.weight", *shape)
+            self.head = self.backend.pack(Weights([head])) if self.group.index == 0 else None
+        elif "lm_head.weight" in self.tensors and not torch.equal(
+            self.tensors.read("lm_head.weight", *shape), self.tensors.read(name, *shape)
+        ):
+            raise StartupError(
+                f"`lm_head.weight` differs from `{name}`. "
+                "Set `tie_word_embeddings` to false in config.json."
+            )
+
+    def allocate(self, num_blocks: int, max_model_len: int) -> None:
+        tables = {rope: rope.table(max_model_len).to(self.backend.device) for rope in self.ropes}
+        for layer in self.attentions:
+            layer.cache = layer.new_cache(num_blocks)
+            layer.heads = replace(layer.heads, rope=layer.rope and tables[layer.rope])
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.backend.embed(batch.token_ids, self.embeddings)
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = self.embed(batch)
+        for layer in self.layers:
+            x = layer(x, batch)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.backend.logits(hidden, self.head, self.final_norm)

@@ -1,0 +1,151 @@
+"""The layers that every family is made of. Each takes this rank's share of the weights it is given.
+
+A layer maps the residual stream to the next, and may overwrite it. Outside the backend only
+additions and multiplications are used, which round alike whatever the batch.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from workers.backends.interface import Activation, Attention, Backend, Batch, Mxfp4, Norm, Weights
+from workers.models.rope import Rope
+from workers.parallel import Group
+
+Layer = Callable[[Tensor, Batch], Tensor]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A matrix [out, in] and its bias, not yet packed. Cutting it reads nothing."""
+
+    weight: Tensor | Mxfp4
+    bias: Tensor | None = None
+
+    @property
+    def height(self) -> int:
+        return len(self.weight.scales if isinstance(self.weight, Mxfp4) else self.weight)
+
+    def rows(self, kept: slice) -> "Linear":
+        w = self.weight
+        weight = Mxfp4(w.blocks[kept], w.scales[kept]) if isinstance(w, Mxfp4) else w[kept]
+        return Linear(weight, None if self.bias is None else self.bias[kept])
+
+    def columns(self, kept: slice) -> "Linear":
+        """The shares' products are summed, so only the first keeps the bias."""
+        w, bias = self.weight, None if kept.start else self.bias
+        if isinstance(w, Tensor):
+            return Linear(w[:, kept], bias)
+        blocks = slice(kept.start // 32, kept.stop // 32)
+        return Linear(Mxfp4(w.blocks[:, blocks], w.scales[:, blocks]), bias)
+
+    def split(self, *heights: int) -> list["Linear"]:
+        starts = [sum(heights[:i]) for i in range(len(heights))]
+        return [self.rows(slice(at, at + n)) for at, n in zip(starts, heights, strict=True)]
+
+
+def stack(parts: Sequence[Linear], activation: Activation | None = None) -> Weights:
+    biases = [part.bias for part in parts if part.bias is not None]
+    weights: list = [part.weight for part in parts]
+    return Weights(weights, torch.cat(biases) if biases else None, activation)
+
+
+def _mlp_share(
+    group: Group, matrices: Sequence[Linear], activation: Activation
+) -> tuple[Weights, Weights]:
+    *inward, down = matrices
+    kept = group.share_width(inward[0].height)
+    return stack([part.rows(kept) for part in inward], activation), stack([down.columns(kept)])
+
+
+class _Output:
+    """A layer's last matrix, with the sum over ranks, any norm after it, and the residual."""
+
+    def __init__(self, backend: Backend, group: Group, weights: Weights, norm: Norm | None) -> None:
+        self.backend, self.group, self.norm = backend, group, norm
+        self.matrix = backend.pack(weights)
+
+    def add(self, inner: Tensor, x: Tensor) -> Tensor:
+        if self.norm is None and self.group.size == 1:
+            return self.backend.linear(inner, self.matrix, None, x)
+        y = self.group.sum(self.backend.linear(inner, self.matrix))
+        return x.add_(y) if self.norm is None else self.backend.norm(y, self.norm, x)
+
+
+class SelfAttention:
+    cache: Tensor
+
+    def __init__(
+        self,
+        backend: Backend,
+        group: Group,
+        norms: tuple[Norm, Norm | None],  # before and after
+        matrices: Sequence[Linear],  # query, key, value, output
+        heads: Attention,
+        rope: Rope | None,
+    ) -> None:
+        self.backend, self.norm, self.rope = backend, norms[0], rope
+        mine, kv = group.share_heads(heads.num_heads, heads.num_kv_heads)
+        sinks = None if heads.sinks is None else heads.sinks[mine.start : mine.stop].clone()
+        self.heads = replace(heads, num_heads=len(mine), num_kv_heads=len(kv), sinks=sinks)
+        q_rows, kv_rows = (
+            slice(r.start * heads.head_dim, r.stop * heads.head_dim) for r in (mine, kv)
+        )
+        q, k, v, o = matrices
+        self.qkv = backend.pack(stack([q.rows(q_rows), k.rows(kv_rows), v.rows(kv_rows)]))
+        self.output = _Output(backend, group, stack([o.columns(q_rows)]), norms[1])
+
+    def new_cache(self, num_blocks: int) -> Tensor:
+        return self.backend.new_cache(num_blocks, self.heads.num_kv_heads, self.heads.head_dim)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        qkv = self.backend.linear(x, self.qkv, self.norm)
+        return self.output.add(self.backend.attention(qkv, self.cache, self.heads, batch), x)
+
+
+class Mlp:
+    def __init__(
+        self,
+        backend: Backend,
+        group: Group,
+        norms: tuple[Norm, Norm | None],  # before and after
+        matrices: Sequence[Linear],  # gate (where the activation has one), up, down
+        activation: Activation,
+    ) -> None:
+        self.backend, self.norm = backend, norms[0]
+        inward, down = _mlp_share(group, matrices, activation)
+        self.inward = backend.pack(inward)
+        self.output = _Output(backend, group, down, norms[1])
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.output.add(self.backend.linear(x, self.inward, self.norm), x)
+
+
+class Mixture:
+    """Every rank holds a share of every expert, so that none waits on an unlucky routing."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        group: Group,
+        norm: Norm,
+        router: Linear,
+        expert: Callable[[int], Sequence[Linear]],  # reads one's gate, up and down
+        activation: Activation,
+        *,
+        top_k: int,
+        renormalize: bool,
+    ) -> None:
+        self.backend, self.group, self.norm = backend, group, norm
+        self.top_k, self.renormalize = top_k, renormalize
+        self.router = backend.pack(stack([router]))
+        shares = (_mlp_share(group, expert(i), activation) for i in range(router.height))
+        self.experts = backend.pack_experts(shares, router.height)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        normed = self.backend.norm(x, self.norm)
+        logits = self.backend.logits(normed, self.router)
+        y = self.backend.experts(normed, self.experts, logits, self.top_k, self.renormalize)
+        return x.add_(self.group.sum(y))

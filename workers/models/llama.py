@@ -1,0 +1,98 @@
+"""Llama 2 and 3, and SmolLM 2. Most other families are this one with a few methods replaced."""
+
+from typing import Literal
+
+from protocol.errors import StartupError
+from workers.backends.interface import Activation, Attention, Norm
+from workers.models.decoder import Decoder
+from workers.models.layers import Layer, Linear, Mlp, SelfAttention
+from workers.models.rope import Rope
+
+
+class Llama(Decoder):
+    defaults = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4}
+    activation: Activation = "swiglu"
+
+    def configure(self) -> None:
+        config = self.config
+        config.require("hidden_act", "silu", "swish")
+        config.require("rope_interleaved", False)
+        config.require("is_causal", True)
+        self.width = config.size("hidden_size")
+        self.num_layers = config.size("num_hidden_layers")
+        self.num_heads = config.size("num_attention_heads")
+        self.num_kv_heads = config.size("num_key_value_heads", self.num_heads)
+        if self.num_heads % self.num_kv_heads:
+            raise StartupError("In config.json, `num_key_value_heads` must divide the heads.")
+        self.head_dim = config.size("head_dim", self.width // self.num_heads)
+        self.qkv_heights = [n * self.head_dim for n in (self.num_heads, *[self.num_kv_heads] * 2)]
+        self.qkv_bias = self.output_bias = config.flag("attention_bias")
+        self.windows = self.read_windows()
+        self.rope = self.read_rope()
+        self.context = self.rope.context
+
+    def read_rope(self) -> Rope:
+        newer = self.config.get("rope_parameters", dict, {})
+        return Rope(self.config, self.config.get("rope_scaling", dict, newer), self.head_dim)
+
+    def slides(self, index: int) -> bool:
+        """Whether a layer has a sliding window, where the config lists no `layer_types`."""
+        return False
+
+    def read_windows(self) -> list[int | None]:
+        sliding, full = "sliding_attention", "full_attention"
+        implied = [sliding if self.slides(i) else full for i in range(self.num_layers)]
+        kind = Literal["sliding_attention", "full_attention"]
+        types = self.config.per_layer("layer_types", kind, implied)
+        return [self.config.size("sliding_window") if name == sliding else None for name in types]
+
+    def load(self) -> None:
+        self.load_embeddings("model.embed_tokens.weight")
+        self.layers = [
+            build(f"model.layers.{index}", index)
+            for index in range(self.num_layers)
+            for build in (self.attention, self.feed_forward)
+        ]
+        self.final_norm = self.norm("model.norm")
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        weight = self.vector(f"{name}.weight", size or self.width)
+        return Norm(weight, self.config.get("rms_norm_eps", float))
+
+    def attention(self, at: str, index: int) -> Layer:
+        name = f"{at}.self_attn"
+        output = self.linear(f"{name}.o_proj", self.width, self.qkv_heights[0], self.output_bias)
+        matrices, heads = [*self.qkv(name), output], self.heads(name, index)
+        norms = self.attention_norms(at)
+        return SelfAttention(self.backend, self.group, norms, matrices, heads, self.rope_of(index))
+
+    def attention_norms(self, at: str) -> tuple[Norm, Norm | None]:
+        return self.norm(f"{at}.input_layernorm"), None
+
+    def qkv(self, at: str) -> list[Linear]:
+        return [
+            self.linear(f"{at}.{name}_proj", height, self.width, self.qkv_bias)
+            for name, height in zip("qkv", self.qkv_heights, strict=True)
+        ]
+
+    def heads(self, at: str, index: int) -> Attention:
+        shape = (self.num_heads, self.num_kv_heads, self.head_dim)
+        return Attention(*shape, scale=self.head_dim**-0.5, window=self.windows[index])
+
+    def rope_of(self, index: int) -> Rope | None:
+        return self.rope
+
+    def feed_forward(self, at: str, index: int) -> Layer:
+        matrices = self.mlp(f"{at}.mlp", self.config.size("intermediate_size"))
+        return Mlp(self.backend, self.group, self.mlp_norms(at), matrices, self.activation)
+
+    def mlp_norms(self, at: str) -> tuple[Norm, Norm | None]:
+        return self.norm(f"{at}.post_attention_layernorm"), None
+
+    def mlp(self, at: str, inner: int) -> list[Linear]:
+        bias = self.config.flag("mlp_bias")
+        return [
+            self.linear(f"{at}.gate_proj", inner, self.width, bias),
+            self.linear(f"{at}.up_proj", inner, self.width, bias),
+            self.linear(f"{at}.down_proj", self.width, inner, bias),
+        ]

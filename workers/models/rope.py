@@ -1,0 +1,119 @@
+"""Rotary embeddings: each scaling that a config can state, as one table that never changes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from protocol.errors import StartupError
+from workers.models.config import Config
+
+Scaled = tuple[Tensor, float]  # the frequencies, and a factor on every cosine and sine
+
+
+class Rope:
+    """From `rope_parameters`, or from the older `rope_scaling` with keys beside it."""
+
+    def __init__(self, config: Config, stated: dict[str, Any], head_dim: int) -> None:
+        beside = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        self.options = options = Config(beside | stated)
+        self.kind = options.get("rope_type", str, options.get("type", str, "default"))
+        if self.kind not in SCALINGS:
+            raise StartupError(
+                f"config.json has the rope scaling {self.kind!r}. Baton implements those that do "
+                f"not change as a sequence grows: {', '.join(SCALINGS)}."
+            )
+        self.scale, keys = SCALINGS[self.kind]
+        for key in stated.keys() - {*beside, "rope_type", "type", ORIGINAL, *keys}:
+            options.require(key)
+        self.theta = options.get("rope_theta", float)
+        self.dim = int(head_dim * options.get("partial_rotary_factor", float, 1.0))
+        self.max_len = config.size("max_position_embeddings")
+        self.original_len = config.size(ORIGINAL, options.size(ORIGINAL, self.max_len))
+        self.wavelengths = self.theta ** (torch.arange(0, self.dim, 2).float() / self.dim)
+        self.scale(self, self.max_len)  # a bad option fails now, before the weights load
+
+    @property
+    def factor(self) -> float:
+        return self.options.get("factor", float, self.max_len / self.original_len)
+
+    @property
+    def context(self) -> int:
+        """Qwen's recipe for YaRN leaves `max_position_embeddings` at the unscaled length."""
+        stretched = int(self.original_len * self.factor) if self.kind == "yarn" else 0
+        return max(self.max_len, stretched)
+
+    def table(self, max_model_len: int) -> Tensor:
+        frequencies, amplitude = self.scale(self, max_model_len)
+        # Angles round to float32, as in training. Their cosines are taken in float64 by one
+        # thread, so that a row's bits depend on neither the table's length nor the thread count.
+        angles = torch.outer(torch.arange(max_model_len).float(), frequencies).numpy()
+        table = np.empty((max_model_len, 2, self.dim // 2), np.float32)
+        np.cos(angles, out=table[:, 0], dtype=np.float64)
+        np.sin(angles, out=table[:, 1], dtype=np.float64)
+        return torch.from_numpy(table).flatten(1).mul_(amplitude)
+
+
+def _default(rope: Rope, _: int) -> Scaled:
+    return 1 / rope.wavelengths, 1.0
+
+
+def _linear(rope: Rope, _: int) -> Scaled:
+    return 1 / rope.wavelengths / rope.options.get("factor", float), 1.0
+
+
+def _blend(rope: Rope, kept: Tensor) -> Tensor:
+    """Each frequency, between stretched by the factor (0) and left as it is (1)."""
+    kept, frequencies = kept.clamp(0, 1), 1 / rope.wavelengths
+    return frequencies / rope.factor * (1 - kept) + frequencies * kept
+
+
+def _llama3(rope: Rope, _: int) -> Scaled:
+    low, high = (rope.options.get(f"{end}_freq_factor", float) for end in ("low", "high"))
+    turns = rope.original_len / (2 * math.pi * rope.wavelengths)
+    return _blend(rope, (turns - low) / (high - low)), 1.0
+
+
+def _yarn(rope: Rope, _: int) -> Scaled:
+    def pair_that_turns(times: float) -> float:
+        return rope.dim / 2 * math.log(rope.original_len / (2 * math.pi * times), rope.theta)
+
+    def amplitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+
+    get = rope.options.get
+    low = pair_that_turns(get("beta_fast", float, 32))
+    high = pair_that_turns(get("beta_slow", float, 1))
+    if get("truncate", bool, True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, rope.dim - 1)
+    kept = 1 - (torch.arange(rope.dim // 2) - low) / (high - low or 0.001)
+    over, under = get("mscale", float, 0), get("mscale_all_dim", float, 0)
+    inferred = amplitude(over) / amplitude(under) if over and under else amplitude(1)
+    return _blend(rope, kept), get("attention_factor", float, inferred)
+
+
+def _longrope(rope: Rope, max_model_len: int) -> Scaled:
+    key = "long_factor" if max_model_len > rope.original_len else "short_factor"
+    factors = rope.options.get(key, list[float])
+    if len(factors) != rope.dim // 2:
+        raise StartupError(f"config.json has {len(factors)} of `{key}`, not {rope.dim // 2}.")
+    inferred = math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_len))
+    frequencies = 1 / (torch.tensor(factors) * rope.wavelengths)
+    return frequencies, rope.options.get("attention_factor", float, inferred)
+
+
+ORIGINAL = "original_max_position_embeddings"
+_AMPLITUDE = ("factor", "attention_factor")
+_YARN = (*_AMPLITUDE, "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned")
+# Each scaling, with the options it knows.
+SCALINGS: dict[str, tuple[Callable[[Rope, int], Scaled], tuple[str, ...]]] = {
+    "default": (_default, ()),
+    "linear": (_linear, ("factor",)),
+    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "yarn": (_yarn, _YARN),
+    "longrope": (_longrope, (*_AMPLITUDE, "short_factor", "long_factor")),
+}
