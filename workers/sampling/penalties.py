@@ -1,0 +1,48 @@
+"""Repetition, frequency and presence penalties. They touch only the tokens that have occurred."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from protocol.request import Params
+from workers.sampling.transfer import upload
+
+# A stronger repetition penalty would pick the same tokens, but overflow float32 on the way.
+STRONGEST = 1e20
+
+
+class Penalties:
+    """One choice's distinct tokens, each with what is taken off its logit."""
+
+    def __init__(self, params: Params, prompt: list[int], vocab_size: int) -> None:
+        self._params = params
+        self.repetition = min(max(params.repetition_penalty, 1 / STRONGEST), STRONGEST)
+        ids = np.unique(np.array(prompt if self.repetition != 1 else [], np.int64))
+        self.ids = ids[ids < vocab_size]
+        self.amounts = np.zeros(len(self.ids), np.float32)
+        self._places = {token: place for place, token in enumerate(self.ids.tolist())}
+        self._counts: dict[int, int] = {}
+
+    @staticmethod
+    def wanted(params: Params) -> bool:
+        return bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
+
+    def append(self, token: int) -> None:
+        place = self._places.setdefault(token, len(self._places))
+        if place == len(self.ids):
+            self.ids = np.append(self.ids, token)
+            self.amounts = np.append(self.amounts, np.float32(0))
+        count = self._counts[token] = self._counts.get(token, 0) + 1
+        self.amounts[place] = self._params.frequency_penalty * count + self._params.presence_penalty
+
+
+def penalize(logits: Tensor, rows: dict[int, Penalties]) -> None:
+    flat, device, every = logits.view(-1), logits.device, rows.values()
+    ids = np.concatenate([row * logits.shape[1] + each.ids for row, each in rows.items()])
+    factors = np.repeat([each.repetition for each in every], [len(each.ids) for each in every])
+    places, factor = upload(ids, np.int64, device), upload(factors, np.float32, device)
+    amounts = upload(np.concatenate([each.amounts for each in every]), np.float32, device)
+    values = flat[places]
+    flat[places] = torch.where(values > 0, values / factor, values * factor) - amounts

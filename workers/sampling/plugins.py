@@ -1,0 +1,77 @@
+"""Runs logits processors, and keeps their faults to the requests that they were acting on.
+
+They follow `baton.plugins.LogitsProcessor`, which this package knows only by its methods.
+"""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from protocol.errors import StartupError
+from protocol.plugins import load_logits_processors
+from protocol.settings import ModelSettings
+from workers.sampling.choice import Choice
+from workers.sampling.transfer import upload
+
+logger = logging.getLogger(__name__)
+CEILING = 1e10  # a plug-in may force a token with +inf, of which softmax would make NaN
+
+
+class Plugins:
+    def __init__(self, settings: ModelSettings, device: torch.device) -> None:
+        self._processors: list[Any] = []
+        self._invariant: list[bool] = []
+        for kind in load_logits_processors(settings.logits_processors):
+            try:
+                self._processors.append(kind(settings, device, device.type == "cuda"))
+                self._invariant.append(bool(self._processors[-1].is_argmax_invariant()))
+            except Exception as error:
+                message = f"The logits processor {kind.__name__} does not start: {error!r}"
+                raise StartupError(message) from error
+
+    def open(self, choice: Choice) -> None:
+        for number, processor in enumerate(self._processors):
+            if choice.greedy and self._invariant[number]:
+                continue
+            try:
+                row = processor.new_row(choice.params, choice.rules.attempt.prompt, choice.output)
+            except Exception as error:
+                return self._blame(processor, [choice], error)
+            if row is not None:
+                choice.plugins[number] = row
+                choice.stateful |= processor.stateful
+
+    def apply(self, logits: Tensor, choices: dict[int, Choice], argmax_invariant: bool) -> None:
+        """`choices` are by their row of `logits`."""
+        for number, processor in enumerate(self._processors):
+            if self._invariant[number] == argmax_invariant:
+                rows = {i: c for i, c in choices.items() if number in c.plugins and not c.error}
+                if rows:
+                    self._run(number, logits, rows, together=processor.batched)
+
+    def _run(self, number: int, logits: Tensor, rows: dict[int, Choice], together: bool) -> None:
+        processor = self._processors[number]
+        if together or len(rows) == 1:
+            places = upload(list(rows), np.int64, logits.device)
+            given = logits[places]
+            try:
+                result = processor.apply(given, [c.plugins[number] for c in rows.values()])
+                if not isinstance(result, Tensor) or result.shape != given.shape:
+                    raise TypeError("it must return logits of the shape that it was given")
+                logits[places] = result.to(logits).clamp(max=CEILING)
+                return
+            except Exception as error:
+                # It worked on a copy, so a pure one can be asked again to find whose fault it is.
+                if len(rows) == 1 or processor.stateful:
+                    return self._blame(processor, list(rows.values()), error)
+        for row, choice in rows.items():
+            self._run(number, logits, {row: choice}, together=False)
+
+    def _blame(self, processor: Any, choices: list[Choice], error: Exception) -> None:
+        message = f"The logits processor {type(processor).__name__} failed: {error!r}"
+        logger.warning(message, exc_info=error)
+        for choice in choices:
+            choice.error = message

@@ -1,0 +1,25 @@
+"""`thinking_token_budget`: counts reasoning tokens, and says when to force the closing ones."""
+
+from protocol.request import Thinking
+
+
+class ThinkingBudget:
+    def __init__(self, marks: Thinking, budget: int) -> None:
+        self._marks = marks
+        self._left = budget
+        self._inside = marks.open
+        self._recent: tuple[int, ...] = ()  # since the last mark
+
+    def append(self, token: int) -> None:
+        mark = self._marks.end if self._inside else self._marks.start
+        self._left -= self._inside
+        self._recent = (*self._recent, token)[-max(len(mark), 1) :]
+        if self._recent == mark:
+            self._inside, self._recent = not self._inside, ()
+
+    def forced(self) -> int | None:
+        """Past the budget, the next token of the closing mark, which the model may have begun."""
+        end = self._marks.end
+        if not (self._inside and end) or self._left > 0:
+            return None
+        return end[max(n for n in range(len(end)) if n == 0 or self._recent[-n:] == end[:n])]
