@@ -91,7 +91,7 @@ class Runner:
         try:
             self.model = family(config, tensors, backend, self.group)
             self.logits_width = self.model.vocab_size
-            self.num_parameters = self.model.num_parameters
+            self.num_parameters = sum(self.model.parameter_counts.values())
             plan = self._plan_cache()
             self.num_blocks, self.max_model_len = plan.num_blocks, plan.max_model_len
             self.model.allocate(self.num_blocks, self.max_model_len)
@@ -155,7 +155,7 @@ class Runner:
         """Equal for two workers only if they give the same bits."""
         settings, here = self.settings, Path(__file__).parent
         code = [here / "parallel.py", *here.glob("models/*.py"), *here.glob("sampling/*.py")]
-        ropes = [rope.scale(rope, self.max_model_len) for rope in self.model.ropes]
+        ropes = [rope.scaled(self.max_model_len) for rope in self.model.ropes]
         facts = (
             weights,
             sorted(self.model.config.values.items()),

@@ -43,3 +43,7 @@ class Config:
             raise StartupError(
                 f"config.json has `{key}` = {shown(value)}, which Baton does not implement."
             )
+
+    def require_only(self, *known: str) -> None:
+        for key in sorted(self.values.keys() - set(known)):
+            self.require(key)

@@ -37,7 +37,9 @@ class Decoder(ABC):
         self.config = Config(self.defaults | config | (config.get("text_config") or {}))
         self.tensors, self.backend, self.group = tensors, backend, group
         self.vocab_size = self.config.size("vocab_size")
-        self.num_parameters = 0
+        self.parameter_counts: dict[str, int] = {}
+        self.config.require("is_causal", True)
+        self.config.require("per_layer_config", {})
         self.configure()
         self.load()
         tensors.check_all_read()
@@ -55,9 +57,10 @@ class Decoder(ABC):
         """A stored tensor's name as `load` spells it, or None to skip it."""
         return None if re.fullmatch(cls.skipped, name) else name
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        self.num_parameters += torch.Size(shape).numel()
-        return self.tensors.read(name, *shape)
+    def read(self, name: str, *shape: int, packed: bool = False) -> Tensor:
+        per_element = 2 * name.endswith("_blocks") if packed else 1  # MXFP4's scales don't count
+        self.parameter_counts[name] = torch.Size(shape).numel() * per_element
+        return self.tensors.read(name, *shape, packed=packed)
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.read(name, size).to(self.backend.device, torch.float32, copy=True)
@@ -69,18 +72,20 @@ class Decoder(ABC):
     def load_embeddings(self, name: str) -> None:
         """Call it first: the largest tensors are then held twice while little else is held."""
         shape = (self.vocab_size, self.width)
+        head, tied = "lm_head.weight", self.config.flag("tie_word_embeddings")
+        if tied and head in self.tensors:
+            if name not in self.tensors:
+                name = head
+            elif not torch.equal(self.tensors.read(head, *shape), self.tensors.read(name, *shape)):
+                raise StartupError(
+                    f"`{head}` differs from `{name}`. "
+                    "Set `tie_word_embeddings` to false in config.json."
+                )
         self.embeddings: Matrix = self.backend.pack(Weights([self.read(name, *shape)]))
         self.head: Matrix = self.embeddings
-        if not self.config.flag("tie_word_embeddings"):
-            head = self.read("lm_head.weight", *shape)
-            self.head = self.backend.pack(Weights([head])) if self.group.index == 0 else None
-        elif "lm_head.weight" in self.tensors and not torch.equal(
-            self.tensors.read("lm_head.weight", *shape), self.tensors.read(name, *shape)
-        ):
-            raise StartupError(
-                f"`lm_head.weight` differs from `{name}`. "
-                "Set `tie_word_embeddings` to false in config.json."
-            )
+        if not tied:
+            weights = Weights([self.read(head, *shape)])
+            self.head = self.backend.pack(weights) if self.group.index == 0 else None
 
     def allocate(self, num_blocks: int, max_model_len: int) -> None:
         tables = {rope: rope.table(max_model_len).to(self.backend.device) for rope in self.ropes}

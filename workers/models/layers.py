@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from protocol.errors import StartupError
 from workers.backends.interface import Activation, Attention, Backend, Batch, Mxfp4, Norm, Weights
 from workers.models.rope import Rope
 from workers.parallel import Group
@@ -139,6 +140,8 @@ class Mixture:
         renormalize: bool,
     ) -> None:
         self.backend, self.group, self.norm = backend, group, norm
+        if top_k > router.height:
+            raise StartupError(f"config.json has `num_experts_per_tok` {top_k} of {router.height}.")
         self.top_k, self.renormalize = top_k, renormalize
         self.router = backend.pack(stack([router]))
         shares = (_mlp_share(group, expert(i), activation) for i in range(router.height))

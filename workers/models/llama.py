@@ -15,9 +15,8 @@ class Llama(Decoder):
 
     def configure(self) -> None:
         config = self.config
-        config.require("hidden_act", "silu", "swish")
+        self.check_activation()
         config.require("rope_interleaved", False)
-        config.require("is_causal", True)
         self.width = config.size("hidden_size")
         self.num_layers = config.size("num_hidden_layers")
         self.num_heads = config.size("num_attention_heads")
@@ -31,9 +30,12 @@ class Llama(Decoder):
         self.rope = self.read_rope()
         self.context = self.rope.context
 
+    def check_activation(self) -> None:
+        self.config.require("hidden_act", "silu", "swish")
+
     def read_rope(self) -> Rope:
         newer = self.config.get("rope_parameters", dict, {})
-        return Rope(self.config, self.config.get("rope_scaling", dict, newer), self.head_dim)
+        return Rope(self.config, self.config.get("rope_scaling", dict, {}) or newer, self.head_dim)
 
     def slides(self, index: int) -> bool:
         """Whether a layer has a sliding window, where the config lists no `layer_types`."""

@@ -26,15 +26,17 @@ class Rope:
                 f"config.json has the rope scaling {self.kind!r}. Baton implements those that do "
                 f"not change as a sequence grows: {', '.join(SCALINGS)}."
             )
-        self.scale, keys = SCALINGS[self.kind]
-        for key in stated.keys() - {*beside, "rope_type", "type", ORIGINAL, *keys}:
-            options.require(key)
+        self._scaling, keys = SCALINGS[self.kind]
+        options.require_only(*beside, "rope_type", "type", ORIGINAL, *keys)
         self.theta = options.get("rope_theta", float)
         self.dim = int(head_dim * options.get("partial_rotary_factor", float, 1.0))
+        if self.dim % 2 or not 0 < self.dim <= head_dim:
+            raise StartupError(f"config.json rotates {self.dim} of a head's {head_dim} dimensions.")
         self.max_len = config.size("max_position_embeddings")
         self.original_len = config.size(ORIGINAL, options.size(ORIGINAL, self.max_len))
         self.wavelengths = self.theta ** (torch.arange(0, self.dim, 2).float() / self.dim)
-        self.scale(self, self.max_len)  # a bad option fails now, before the weights load
+        for length in (1, self.max_len):
+            self.scaled(length)  # a bad option fails now, before the weights load
 
     @property
     def factor(self) -> float:
@@ -46,8 +48,11 @@ class Rope:
         stretched = int(self.original_len * self.factor) if self.kind == "yarn" else 0
         return max(self.max_len, stretched)
 
+    def scaled(self, max_model_len: int) -> Scaled:
+        return self._scaling(self, max_model_len)
+
     def table(self, max_model_len: int) -> Tensor:
-        frequencies, amplitude = self.scale(self, max_model_len)
+        frequencies, amplitude = self.scaled(max_model_len)
         # Angles round to float32, as in training. Their cosines are taken in float64 by one
         # thread, so that a row's bits depend on neither the table's length nor the thread count.
         angles = torch.outer(torch.arange(max_model_len).float(), frequencies).numpy()

@@ -139,10 +139,11 @@ class RandomTensors:
     def read(self, name: str, *shape: int, packed: bool = False) -> Tensor:
         seed = zlib.crc32(name.encode())
         rows, width = torch.Size(shape[:-1]).numel(), shape[-1]
-        if packed:
+        if packed:  # one expert, repeated
             low, high = (119, 123) if name.endswith("scales") else (0, 256)
             generator = torch.Generator().manual_seed(seed)
-            return torch.randint(low, high, shape, dtype=torch.uint8, generator=generator)
+            one = torch.randint(low, high, shape[1:], dtype=torch.uint8, generator=generator)
+            return one.expand(shape)
         length = rows * self.ROW_STEP + width
         values = self.pool[(seed + torch.arange(length)) % len(self.pool)]
         if len(shape) == 1:

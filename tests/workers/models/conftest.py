@@ -1,0 +1,9 @@
+import pytest
+
+from tests.workers.models.families import written
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """From a case's name to its checkpoint and its expected logprobs."""
+    return lambda case: written(case, tmp_path_factory.getbasetemp())

@@ -1,0 +1,151 @@
+"""A tiny random checkpoint of each family, written and scored by `transformers`."""
+
+import json
+from functools import cache
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from tests.tiny import tiny_settings
+from workers.runner import Runner
+
+TOKENS = torch.randint(3, 211, (75,), generator=torch.Generator().manual_seed(0)).tolist()
+WINDOW = 11
+# No size is a multiple of a tile, except where MXFP4 demands it.
+SMALL = {
+    "vocab_size": 211,
+    "hidden_size": 72,
+    "intermediate_size": 104,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+WIDE_HEADS = SMALL | {"head_dim": 24}
+ORIGINAL = {"original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0} | ORIGINAL
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.2, 1.5],
+    "long_factor": [1.5, 3.0, 6.0],
+}
+GEMMA = WIDE_HEADS | {
+    "sliding_window": WINDOW,
+    "query_pre_attn_scalar": 10,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    },
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 16}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 100}
+GPT_OSS = WIDE_HEADS | {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "sliding_window": WINDOW,
+    "rope_parameters": YARN | {"truncate": False},
+}
+GPT2 = {"n_embd": 60, "n_head": 5, "n_layer": 2, "n_positions": 128, "vocab_size": 211}
+
+# The class in `transformers`, and its config.
+CASES = {
+    "llama2": ("LlamaForCausalLM", SMALL | {"attention_bias": True, "mlp_bias": True}),
+    "llama3": (
+        "LlamaForCausalLM",
+        WIDE_HEADS | {"rope_parameters": LLAMA3 | ORIGINAL, "tie_word_embeddings": True},
+    ),
+    "smollm3": ("SmolLM3ForCausalLM", SMALL | {"no_rope_layer_interval": 2}),
+    "mistral": ("MistralForCausalLM", WIDE_HEADS | {"sliding_window": WINDOW}),
+    "qwen2": (
+        "Qwen2ForCausalLM",
+        SMALL | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    ),
+    "qwen3": ("Qwen3ForCausalLM", WIDE_HEADS | {"rope_parameters": YARN}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", SMALL | EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe_fused": ("Qwen3MoeForCausalLM", SMALL | EXPERTS | {"mlp_only_layers": [0]}),
+    "gemma3": ("Gemma3ForCausalLM", GEMMA),
+    "gemma3_multimodal": (
+        "Gemma3ForConditionalGeneration",
+        {"text_config": GEMMA, "vision_config": VISION | {"num_attention_heads": 1}}
+        | {"mm_tokens_per_image": 1},
+    ),
+    "phi3": (
+        "Phi3ForCausalLM",
+        SMALL | ORIGINAL | {"rope_parameters": LONGROPE, "sliding_window": 50},
+    ),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        GPT2 | {"scale_attn_by_inverse_layer_idx": True, "bos_token_id": 1, "eos_token_id": 2},
+    ),
+    "gpt_oss": ("GptOssForCausalLM", GPT_OSS),
+    "gpt_oss_mxfp4": ("GptOssForCausalLM", GPT_OSS),
+}
+
+
+def _randomize(model):
+    """Fresh models have zero biases, unit norms and tiny matrices, which would hide faults."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 or name.endswith("_bias"):
+            parameter += 0.3 * torch.randn_like(parameter)
+        else:
+            parameter.normal_(std=0.15)
+        if name.endswith("experts.gate_up_proj_bias"):
+            parameter *= 15  # far enough for gpt-oss to clamp
+
+
+def _quantize(model):
+    """Give the experts random MXFP4 values, as `transformers` decodes them."""
+    packed = {}
+    for name, parameter in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            count, width, height = parameter.shape
+            blocks = torch.randint(256, (count, height, width // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+            parameter.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            packed |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+    return packed
+
+
+def edit(source, target, config=None, tensors=None):
+    """Copy a checkpoint with keys of its config replaced, and tensors too (None removes one)."""
+    target.mkdir(exist_ok=True)
+    stated = json.loads((source / "config.json").read_text())
+    weights = load_file(source / "model.safetensors")
+    weights |= tensors(weights) if callable(tensors) else tensors or {}
+    weights = {name: tensor.clone() for name, tensor in weights.items() if tensor is not None}
+    stated = config(stated) if callable(config) else stated | (config or {})
+    (target / "config.json").write_text(json.dumps(stated))
+    save_file(weights, target / "model.safetensors")
+    return target
+
+
+@cache
+@torch.no_grad()
+def written(case, root):
+    """The checkpoint's folder, and the logprobs that `transformers` gives for TOKENS."""
+    name, options = CASES[case]
+    model_class = getattr(transformers, name)
+    options = json.loads(json.dumps(options))  # it writes into the dicts it is given
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**options, attn_implementation="eager")).eval()
+    _randomize(model)
+    packed = _quantize(model) if case.endswith("mxfp4") else None
+    folder = root / f"family-{case}"
+    model.save_pretrained(folder, save_original_format=not case.endswith("fused"))
+    if packed:
+        edit(folder, folder, {"quantization_config": {"quant_method": "mxfp4"}}, packed)
+    return folder, model(torch.tensor([TOKENS])).logits[0].log_softmax(-1)
+
+
+def load(folder, backend="reference", **settings):
+    return Runner(tiny_settings(folder, backend=backend, **settings), folder)

@@ -1,0 +1,122 @@
+"""Every family gives the logprobs of `transformers`, on every backend."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.tiny import make_batch, run_chunks
+from tests.workers.models.families import CASES, TOKENS, WINDOW, edit, load
+from workers.models import ARCHITECTURES
+
+TOLERANCE = {"reference": 2e-4, "cpu": 2e-4, "cuda": 2e-4}
+# A prefill in two chunks, decoding across a block's edge, and a chunk far past every window.
+CHUNKS = [19, 11, 1, 1, 1, 1]
+
+
+def error(runner, expected, tokens=TOKENS, chunks=CHUNKS):
+    logprobs = run_chunks(runner, tokens, chunks).log_softmax(-1)
+    return (logprobs - expected[: len(tokens)]).abs().max()
+
+
+def test_every_architecture_has_a_case():
+    assert {name for name, _ in CASES.values()} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_equal_those_of_transformers(family, case, backend):
+    folder, expected = family(case)
+    assert error(load(folder, backend), expected) < TOLERANCE[backend]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_bits_depend_on_no_chunking_batch_or_thread_count(family, case):
+    folder, _ = family(case)
+    whole = run_chunks(load(folder, "cpu", dtype="bfloat16"), TOKENS)
+    runner = load(folder, "cpu", dtype="bfloat16", threads_per_worker=2)
+    assert torch.equal(run_chunks(runner, TOKENS, CHUNKS), whole)
+
+    # Behind a stranger in the batch, and on the blocks that the run above left in the cache.
+    size = runner.backend.block_size
+    table = range(-(-len(TOKENS) // size))[::-1]
+    stranger = (TOKENS[::-1][:9], 0, [len(table)])
+    batch = make_batch(runner.backend, [stranger, (TOKENS[size:], size, table)])
+    assert torch.equal(runner.logits(runner.forward(batch))[9:], whole[size:])
+
+
+def zeroed(suffix):
+    return lambda weights: {name: 0 * weights[name] for name in weights if name.endswith(suffix)}
+
+
+def gemma_rope(layer_type, **options):
+    def change(config):
+        config["rope_parameters"][layer_type] |= options
+        return config
+
+    return change
+
+
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+# Each takes one special feature away from Baton: in the config, the weights, or the attention.
+SWITCHES = {
+    "llama2 MLP biases": {"tensors": zeroed("down_proj.bias")},
+    "llama3 rope scaling": {"config": {"rope_parameters": PLAIN_ROPE}},
+    "smollm3 layers without rope": {"config": {"no_rope_layers": [1, 1]}},
+    "mistral window": {"config": {"sliding_window": None}},
+    "mistral window's last key": {"config": {"sliding_window": WINDOW - 1}},
+    "qwen2 biases": {"tensors": zeroed("k_proj.bias")},
+    "qwen2 window": {"heads": {"window": None}},
+    "qwen3 QK norm": {"heads": {"q_norm": None, "k_norm": None}},
+    "qwen3 YaRN": {"config": {"rope_parameters": PLAIN_ROPE | {"rope_theta": 500.0}}},
+    "qwen3_moe renormalizing": {"config": {"norm_topk_prob": False}},
+    "qwen3_moe last expert": {"config": {"num_experts_per_tok": 2}},
+    "gemma3 window": {"heads": {"window": None}},
+    "gemma3 query scale": {"config": {"query_pre_attn_scalar": 24}},
+    "gemma3 norm after the MLP": {"tensors": zeroed("post_feedforward_layernorm.weight")},
+    "gemma3 local rope": {"config": gemma_rope("sliding_attention", rope_theta=5000.0)},
+    "gemma3 linear scaling": {"config": gemma_rope("full_attention", factor=1.0)},
+    "phi3 LongRoPE": {"config": {"rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.5}}},
+    "gpt2 positions": {"tensors": zeroed("wpe.weight")},
+    "gpt2 scale by layer": {"config": {"scale_attn_by_inverse_layer_idx": False}},
+    "gpt_oss sinks": {"heads": {"sinks": None}},
+    "gpt_oss window": {"heads": {"window": None}},
+    "gpt_oss_mxfp4 scales": {"tensors": zeroed("down_proj_scales")},
+}
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_the_comparison_fails_without_the_special_feature(family, tmp_path, switch):
+    folder, expected = family(switch.split()[0])
+    changes = dict(SWITCHES[switch])
+    heads = changes.pop("heads", {})
+    runner = load(edit(folder, tmp_path, **changes))
+    for layer in runner.model.attentions:
+        layer.heads = replace(layer.heads, **heads)
+    assert error(runner, expected) > 20 * max(TOLERANCE.values())
+
+
+def older_spelling(config):
+    """The config as `transformers` 4 wrote it, with no list that it had yet to learn."""
+    config.pop("layer_types", None)
+    config.pop("no_rope_layers", None)
+    rope = config.pop("rope_parameters")
+    if "full_attention" in rope:
+        local = rope["sliding_attention"]["rope_theta"]
+        config |= {"rope_local_base_freq": local, "sliding_window_pattern": 2}
+        rope = rope["full_attention"]
+    for key in ("rope_theta", "partial_rotary_factor"):
+        config[key] = rope.pop(key, None)
+    if "num_local_experts" in config and config["model_type"] == "qwen3_moe":
+        config["num_experts"] = config.pop("num_local_experts")
+    kind = rope.pop("rope_type").replace("longrope", "su")
+    return config | {"rope_scaling": None if kind == "default" else rope | {"type": kind}}
+
+
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"gpt2", "gemma3_multimodal"}))
+def test_the_older_spelling_of_a_config_means_the_same(family, tmp_path, case):
+    folder, expected = family(case)
+    runner = load(edit(folder, tmp_path, older_spelling))
+    assert "rope_parameters" not in json.loads((tmp_path / "config.json").read_text())
+    assert error(runner, expected) < TOLERANCE["reference"]

@@ -1,0 +1,63 @@
+"""gpt-oss: attention sinks, a window on every other layer, and experts in MXFP4 or in floats."""
+
+from dataclasses import replace
+
+from workers.backends.interface import Attention, Mxfp4
+from workers.models.layers import Layer, Linear, Mixture
+from workers.models.llama import Llama
+
+
+class GptOss(Llama):
+    defaults = {
+        "attention_bias": True,
+        "head_dim": 64,
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 4096,
+            "truncate": False,
+        },
+        "rope_theta": 1.5e5,
+        "sliding_window": 128,
+    }
+
+    def check_activation(self) -> None:
+        self.config.require("swiglu_alpha", 1.702)
+        self.config.require("swiglu_limit", 7)
+
+    def slides(self, index: int) -> bool:
+        return index % 2 == 0
+
+    def heads(self, at: str, index: int) -> Attention:
+        return replace(super().heads(at, index), sinks=self.vector(f"{at}.sinks", self.num_heads))
+
+    def feed_forward(self, at: str, index: int) -> Layer:
+        count, inner = self.config.size("num_local_experts"), self.config.size("intermediate_size")
+
+        def matrix(name: str, number: int, height: int, width: int) -> Linear:
+            bias = self.read(f"{name}_bias", count, height)[number]
+            if self.config.get("quantization_config", dict, None) is None:
+                return Linear(self.read(name, count, width, height)[number].T, bias)
+            shape = (count, height, width // 32)
+            blocks = self.read(f"{name}_blocks", *shape, 16, packed=True)
+            scales = self.read(f"{name}_scales", *shape, packed=True)
+            return Linear(Mxfp4(blocks[number], scales[number]), bias)
+
+        def expert(number: int) -> list[Linear]:
+            both = matrix(f"{at}.mlp.experts.gate_up_proj", number, 2 * inner, self.width)
+            down = matrix(f"{at}.mlp.experts.down_proj", number, self.width, inner)
+            return [both.rows(slice(0, None, 2)), both.rows(slice(1, None, 2)), down]
+
+        return Mixture(
+            self.backend,
+            self.group,
+            self.mlp_norms(at)[0],
+            self.linear(f"{at}.mlp.router", count, self.width, bias=True),
+            expert,
+            "clamped_swiglu",
+            top_k=self.config.size("num_experts_per_tok"),
+            renormalize=True,
+        )

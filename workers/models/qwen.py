@@ -1,0 +1,64 @@
+"""Qwen 2 and 2.5 (biases on q, k and v), Qwen 3 (norms on q and k), and Qwen 3's experts."""
+
+from dataclasses import replace
+
+from workers.backends.interface import Attention
+from workers.models.layers import Layer, Linear, Mixture
+from workers.models.llama import Llama
+
+
+class Qwen(Llama):
+    defaults = Llama.defaults | {"max_position_embeddings": 32768, "sliding_window": 4096}
+
+    def slides(self, index: int) -> bool:
+        first = self.config.get("max_window_layers", int, 28)
+        return self.config.flag("use_sliding_window") and index >= first
+
+
+class Qwen2(Qwen):
+    def configure(self) -> None:
+        super().configure()
+        self.qkv_bias, self.output_bias = True, False
+
+
+class Qwen3(Qwen):
+    defaults = Qwen.defaults | {"head_dim": 128}
+
+    def heads(self, at: str, index: int) -> Attention:
+        q_norm, k_norm = (self.norm(f"{at}.{name}_norm", self.head_dim) for name in "qk")
+        return replace(super().heads(at, index), q_norm=q_norm, k_norm=k_norm)
+
+
+class Qwen3Moe(Qwen3):
+    defaults = Qwen.defaults | {"num_key_value_heads": 4}
+
+    def slides(self, index: int) -> bool:
+        return self.config.flag("use_sliding_window")
+
+    def feed_forward(self, at: str, index: int) -> Layer:
+        config = self.config
+        dense = config.get("mlp_only_layers", list[int], [])
+        if index in dense or (index + 1) % config.size("decoder_sparse_step", 1):
+            return super().feed_forward(at, index)
+        count = config.size("num_local_experts", None) or config.size("num_experts")
+        inner = config.size("moe_intermediate_size")
+
+        def expert(number: int) -> list[Linear]:
+            name = f"{at}.mlp.experts"
+            if f"{name}.gate_up_proj" not in self.tensors:
+                return self.mlp(f"{name}.{number}", inner)
+            # `transformers` 5 can also store all of a layer's experts in two tensors.
+            gate_up = self.read(f"{name}.gate_up_proj", count, 2 * inner, self.width)[number]
+            down = self.read(f"{name}.down_proj", count, self.width, inner)[number]
+            return [*Linear(gate_up).split(inner, inner), Linear(down)]
+
+        return Mixture(
+            self.backend,
+            self.group,
+            self.mlp_norms(at)[0],
+            self.linear(f"{at}.mlp.gate", count, self.width),
+            expert,
+            self.activation,
+            top_k=config.size("num_experts_per_tok"),
+            renormalize=config.flag("norm_topk_prob"),
+        )
