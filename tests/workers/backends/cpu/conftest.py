@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from tests.tiny import tiny_settings
+from workers.backends.cpu import CpuBackend, native
+from workers.backends.reference import ReferenceBackend
+
+
+@pytest.fixture(params=native.runnable_builds())
+def cpu(request, monkeypatch):
+    """Makes backends, on each build that this machine runs."""
+    monkeypatch.setenv("BATON_CPU_BUILD", request.param)
+    torch.manual_seed(0)
+
+    def make(dtype=torch.float32, threads=2):
+        quantization = "int8" if dtype == torch.int8 else None
+        settings = tiny_settings(threads_per_worker=threads, quantization=quantization)
+        return CpuBackend(settings, torch.bfloat16 if quantization else dtype)
+
+    return make
+
+
+@pytest.fixture
+def reference():
+    return ReferenceBackend(tiny_settings(), torch.float32)

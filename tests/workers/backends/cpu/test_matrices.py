@@ -1,0 +1,127 @@
+"""Packed matrices, in every format: right against the reference, and the same bits in any batch."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from workers.backends.interface import Mxfp4, Norm, Weights
+
+FORMATS = [torch.float32, torch.float16, torch.bfloat16, torch.int8, Mxfp4]
+ACTIVATIONS = [None, "gelu", "swiglu", "geglu", "clamped_swiglu"]
+
+
+def part(kind, rows, inputs):
+    """Random weights that `kind` holds exactly, so that no test has to allow for rounding them."""
+    if kind is Mxfp4:
+        blocks = torch.randint(256, (rows, inputs // 32, 16), dtype=torch.uint8)
+        return Mxfp4(blocks, torch.randint(120, 125, (rows, inputs // 32), dtype=torch.uint8))
+    if kind is torch.int8:
+        levels = torch.randint(-127, 128, (rows, inputs))
+        levels[:, ::64] = 127
+        scales = 2.0 ** torch.randint(-11, -8, (rows, inputs // 64 + 1))
+        return levels * scales.repeat_interleave(64, 1)[:, :inputs]
+    return (torch.randn(rows, inputs) / 6).to(kind)
+
+
+def backend_for(cpu, kind, threads=2):
+    return cpu(torch.bfloat16 if kind is Mxfp4 else kind, threads)
+
+
+def tolerance(kind):
+    return {"atol": 4e-3 if kind is torch.int8 else 1e-4, "rtol": 1e-4}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("kind", FORMATS)
+def test_linear_agrees_with_the_reference(cpu, reference, kind, activation):
+    backend, inputs = backend_for(cpu, kind), 160 if kind is Mxfp4 else 139
+    parts = [part(kind, rows, inputs) for rows in (75, 3, 72)]
+    weights = Weights(parts, torch.randn(150) * 4, activation)
+    ours, theirs = backend.pack(weights), reference.pack(weights)
+    scale, shift = torch.randn(2, inputs)
+    for rows, norm in ((1, None), (5, Norm(scale, 1e-5)), (101, Norm(scale, 0.1, shift))):
+        x = torch.randn(rows, inputs) + 0.5
+        expected = reference.linear(x, theirs, norm)
+        assert_close(backend.logits(x, ours, norm), expected, **tolerance(kind))
+        residual = torch.randn_like(expected)
+        expected += residual
+        assert_close(backend.linear(x, ours, norm, residual), expected, **tolerance(kind))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(cpu, kind):
+    weights = Weights([part(kind, 166, 96)], torch.randn(166), "swiglu")
+    x, norm = torch.randn(210, 96), Norm(torch.randn(96), 1e-6)
+    x[7] = torch.nan
+    alone, shared = backend_for(cpu, kind, 1), backend_for(cpu, kind, 3)
+    whole = alone.linear(x, alone.pack(weights), norm)
+    assert whole.isnan().all(1).nonzero().tolist() == [[7]]
+    matrix = shared.pack(weights)
+    for rows in (*range(1, 27), 97, 200):
+        some = slice(rows % 9, rows % 9 + rows)
+        result = shared.linear(x[some], matrix, norm)
+        assert_close(result, whole[some], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_embedding_reads_back_what_was_packed(cpu, reference, kind):
+    backend, weights = backend_for(cpu, kind), Weights([part(kind, 77, 96)])
+    ids, table = torch.randperm(77).int(), backend.pack(weights)
+    assert torch.equal(backend.embed(ids, table), reference.embed(ids, reference.pack(weights)))
+    for outside in (-1, 77):
+        with pytest.raises(IndexError):
+            backend.embed(torch.tensor([outside]), table)
+
+
+def test_packing_converts_any_type_and_strides_chunk_by_chunk(cpu):
+    backend, source = cpu(torch.float16), torch.randn(2100, 600, dtype=torch.float64).T[3:, 5:]
+    source[0] *= 1e-6  # float16's denormals
+    table = backend.pack(Weights([source]))
+    assert torch.equal(backend.embed(torch.arange(597), table), source.half().float())
+
+
+def test_int8_rounds_to_the_nearest_level_in_half_the_memory(cpu):
+    source = torch.randn(128, 256).bfloat16()
+    source[5] = 0
+    small, full = (cpu(dtype).pack(Weights([source])) for dtype in (torch.int8, torch.bfloat16))
+    assert len(small.storage) / len(full.storage) < 0.54
+    errors = (cpu().embed(torch.arange(128), small) - source).abs().view(-1, 64)
+    assert (errors.amax(1) <= source.float().abs().view(-1, 64).amax(1) / 253).all()
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_norm_agrees_with_the_reference(cpu, reference, centred):
+    x, residual = torch.randn(2, 300, 61) + 3
+    norm = Norm(torch.randn(61), 1e-3, torch.randn(61) if centred else None)
+    assert_close(cpu().norm(x, norm), reference.norm(x, norm))
+    assert_close(cpu().norm(x, norm, residual.clone()), reference.norm(x, norm, residual))
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.int8, Mxfp4])
+def test_experts_agree_with_the_reference_and_ignore_the_batch(cpu, reference, kind, renormalize):
+    backend, (width, inner) = backend_for(cpu, kind), (96, 64) if kind is Mxfp4 else (70, 45)
+    weights = [
+        (
+            Weights([part(kind, 2 * inner, width)], torch.randn(2 * inner), "clamped_swiglu"),
+            Weights([part(kind, width, inner)], torch.randn(width)),
+        )
+        for _ in range(7)
+    ]
+    ours, theirs = backend.pack_experts(iter(weights), 7), reference.pack_experts(weights, 7)
+    x, logits = torch.randn(230, width), torch.randn(230, 7).round()  # with ties
+    logits[:, 4] = -9  # an expert that no row picks
+    whole = backend.experts(x, ours, logits, 3, renormalize)
+    assert_close(whole, reference.experts(x, theirs, logits, 3, renormalize), **tolerance(kind))
+    for some in (slice(0, 1), slice(9, 20)):
+        assert torch.equal(
+            backend.experts(x[some], ours, logits[some], 3, renormalize), whole[some]
+        )
+
+
+def test_a_tensor_that_the_kernels_would_misread_is_refused(cpu):
+    backend = cpu()
+    matrix, x = backend.pack(Weights([torch.randn(8, 8)])), torch.randn(8, 8)
+    for given, residual in ((x.T, None), (x.double(), None), (x.view(16, 4), None), (x, x[:4])):
+        with pytest.raises(ValueError, match="Expected"):
+            backend.linear(given, matrix, None, residual)

@@ -1,0 +1,194 @@
+"""The `cpu` backend: each op is one call into the C++ of kernels/, on float32 activations."""
+
+import os
+from collections.abc import Iterable
+from ctypes import Array, pointer
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import torch
+from torch import Tensor
+
+from protocol.settings import ModelSettings
+from workers.backends.cpu import native
+from workers.backends.cpu.packing import Packed, Packer, untouched_bytes
+from workers.backends.interface import Attention, Backend, Batch, Norm, Weights
+
+
+@dataclass(frozen=True)
+class PackedExperts:
+    gated: Array[native.Matrix]
+    down: Array[native.Matrix]
+    owners: list[tuple[Packed, Packed]]  # the arrays hold copies, which keep no memory alive
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
+    """The kernels see only addresses, so this is where a wrong tensor has to be caught."""
+    if tensor is None:
+        return None
+    if tensor.dtype is not dtype or not tensor.is_contiguous():
+        raise ValueError(f"Expected contiguous {dtype}, got {tensor.dtype} {tensor.stride()}.")
+    return tensor.data_ptr()
+
+
+def _count_rows(x: Tensor, width: int) -> int:
+    rows, given = x.shape
+    if given != width:
+        raise ValueError(f"Expected rows of {width} values, got {given}.")
+    return rows
+
+
+def _describe_norm(norm: Norm | None) -> native.Norm | None:
+    return norm and native.Norm(_address(norm.weight), _address(norm.bias), norm.eps)
+
+
+def _describe_layer(layer: Attention) -> native.Attention:
+    norms = map(_describe_norm, (layer.q_norm, layer.k_norm))
+    return native.Attention(
+        layer.num_heads,
+        layer.num_kv_heads,
+        layer.head_dim,
+        0 if layer.rope is None else layer.rope.shape[1],
+        layer.window or 0,
+        _address(layer.rope),
+        _address(layer.sinks),
+        *(norm and pointer(norm) for norm in norms),
+        layer.scale,
+    )
+
+
+def _describe_batch(batch: Batch) -> native.Batch:
+    tables = batch.block_tables
+    arrays = batch.positions, batch.slot_mapping, batch.query_starts, batch.seq_lens, tables[0]
+    addresses = (_address(array, torch.int32) for array in arrays)
+    return native.Batch(*addresses, len(batch.positions), len(batch.seq_lens), tables.stride(0))
+
+
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+    block_size = 16
+
+    def __init__(self, settings: ModelSettings, weight_dtype: torch.dtype) -> None:
+        build = native.choose_build()
+        precision = torch.int8 if settings.quantization else weight_dtype
+        self._cache_dtype = torch.float32 if precision == torch.float32 else torch.float16
+        self.build = f"{build} {native.digest(build)} {precision}"
+        self.threads = settings.threads_per_worker or _count_cores()
+        self._library = native.load(build)
+        self._packer = Packer(self._library, self.threads, precision)
+        # Each cache also keeps its keys alive, and so the tensors that its values point to.
+        self._norm, self._layer = cache(_describe_norm), cache(_describe_layer)
+        self._batch = lru_cache(1)(_describe_batch)
+        torch.set_num_threads(1)  # torch's pool would spin on the cores that ours needs
+
+    def pack(self, weights: Weights) -> Packed:
+        return self._packer.pack(weights)
+
+    def pack_experts(self, experts: Iterable[tuple[Weights, Weights]], count: int) -> PackedExperts:
+        owners = [(self.pack(gated), self.pack(down)) for gated, down in experts]
+        gated, down = ((native.Matrix * count)(*side) for side in zip(*owners, strict=True))
+        return PackedExperts(gated, down, owners)
+
+    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Tensor:
+        shape = torch.Size(
+            (num_blocks, num_kv_heads, 2, head_dim + -head_dim % 16, self.block_size)
+        )
+        memory = untouched_bytes(shape.numel() * self._cache_dtype.itemsize, huge_pages=False)
+        return memory.view(self._cache_dtype).view(shape)
+
+    def embed(self, ids: Tensor, table: Packed) -> Tensor:
+        ids, out = ids.int().contiguous(), torch.empty(len(ids), table.inputs)
+        if self._library.baton_embed(self.threads, table, ids.data_ptr(), len(ids), _address(out)):
+            raise IndexError(f"An id lies outside the table of {table.outputs} rows.")
+        return out
+
+    def linear(
+        self, x: Tensor, matrix: Packed, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        rows = _count_rows(x, matrix.inputs)
+        out = self._output(rows, matrix.outputs, residual)
+        to = _address(out)
+        added = None if residual is None else to
+        self._library.baton_linear(
+            self.threads, matrix, _address(x), rows, self._norm(norm), added, to
+        )
+        return out
+
+    def logits(self, x: Tensor, matrix: Packed, norm: Norm | None = None) -> Tensor:
+        return self.linear(x, matrix, norm)
+
+    def norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        width = norm.weight.shape[0]
+        rows = _count_rows(x, width)
+        out = self._output(rows, width, residual)
+        ends = _address(residual), _address(out)
+        self._library.baton_norm(self.threads, self._norm(norm), _address(x), rows, width, *ends)
+        return out
+
+    def attention(self, qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
+        rows = _count_rows(qkv, (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim)
+        out = torch.empty(rows, layer.num_heads * layer.head_dim)
+        self._library.baton_attention(
+            self.threads,
+            self._layer(layer),
+            self._batch(batch),
+            _address(qkv),
+            _address(cache, self._cache_dtype),
+            self._cache_dtype.itemsize,
+            _address(out),
+        )
+        return out
+
+    def experts(
+        self,
+        x: Tensor,
+        experts: PackedExperts,
+        router_logits: Tensor,
+        top_k: int,
+        renormalize: bool,
+    ) -> Tensor:
+        rows, out = _count_rows(x, experts.gated[0].inputs), torch.empty_like(x)
+        matrices = experts.gated, experts.down, len(experts.gated)
+        routing = _address(router_logits), top_k, renormalize
+        self._library.baton_experts(
+            self.threads, *matrices, _address(x), rows, *routing, _address(out)
+        )
+        return out
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        out = torch.empty_like(logits)
+        self._library.baton_log_softmax(
+            self.threads, _address(logits), *logits.shape, _address(out)
+        )
+        return out
+
+    def top(self, values: Tensor, k: int) -> Tensor:
+        rows, width = values.shape
+        k = min(k, width)
+        ids = torch.empty(rows, k, dtype=torch.int64)
+        self._library.baton_top(self.threads, _address(values), rows, width, k, ids.data_ptr())
+        return ids
+
+    def truncate(self, logits: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        limits = _address(min_p), _address(top_k, torch.int32), _address(top_p)
+        self._library.baton_truncate(self.threads, _address(logits), *logits.shape, *limits)
+
+    def draw(self, logits: Tensor, uniform: Tensor) -> Tensor:
+        ids = torch.empty(len(logits), dtype=torch.int64)
+        ends = _address(uniform), ids.data_ptr()
+        self._library.baton_draw(self.threads, _address(logits), *logits.shape, *ends)
+        return ids
+
+    @staticmethod
+    def _output(rows: int, width: int, residual: Tensor | None) -> Tensor:
+        if residual is None:
+            return torch.empty(rows, width)
+        if residual.shape != (rows, width):
+            raise ValueError(f"Expected a residual of {(rows, width)}, got {residual.shape}.")
+        return residual

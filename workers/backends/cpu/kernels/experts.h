@@ -1,0 +1,58 @@
+// A mixture of experts, with rows grouped so that each expert's weights are read once.
+//
+//   picks    row 0: e2 e0 | row 1: e0 e1     in the order that results are summed in
+//   places   e0: row 0, row 1 | e1: row 1 | e2: row 0     in the order of the matmuls
+#pragma once
+#include "linear.h"
+#include "sampling.h"
+
+inline void route(const float* logits, Index count, Index top_k, bool renormalize, int64_t* picks,
+                  float* shares) {
+  top(logits, count, top_k, picks);
+  float max = logits[picks[0]], sum = 0;
+  for (Index i = 0; i < (renormalize ? top_k : count); i++)
+    sum += std::exp(logits[renormalize ? picks[i] : i] - max);
+  for (Index i = 0; i < top_k; i++) shares[i] = std::exp(logits[picks[i]] - max) / sum;
+}
+
+inline void mix_experts(Index threads, const Matrix* gated, const Matrix* down, Index count,
+                        const float* x, Index rows, const float* router_logits, Index top_k,
+                        bool renormalize, float* out) {
+  Index total = rows * top_k, width = gated->inputs;
+  std::vector<int64_t> picks(total);
+  std::vector<float> shares(total);
+  parallel_rows(threads, rows, 16 * count, [&](Index row) {
+    route(router_logits + row * count, count, top_k, renormalize, &picks[row * top_k],
+          &shares[row * top_k]);
+  });
+  std::vector<Index> starts(count + 1), places(total);
+  for (Index i = 0; i < total; i++) places[i] = starts[picks[i] + 1]++;
+  for (Index e = 0; e < count; e++) starts[e + 1] += starts[e];
+  for (Index i = 0; i < total; i++) places[i] += starts[picks[i]];
+
+  static thread_local Scratch<float> staged_scratch, result_scratch;
+  float* results = result_scratch.take(total * std::max(gated->outputs, down->outputs));
+  auto apply = [&](const Matrix* matrices, auto input_of) {
+    Index stride = staged_stride(*matrices);
+    float* staged = staged_scratch.take(total * stride);
+    parallel_rows(threads, total, matrices->inputs, [&](Index i) {
+      stage(*matrices, input_of(i), nullptr, staged + places[i] * stride);
+    });
+    std::vector<Product> products;
+    for (Index e = 0; e < count; e++)
+      products.push_back({matrices + e, staged + starts[e] * stride, starts[e + 1] - starts[e],
+                          nullptr, results + starts[e] * matrices->outputs});
+    multiply(threads, products.data(), count);
+  };
+  apply(gated, [&](Index i) { return x + i / top_k * width; });
+  apply(down, [&](Index i) { return results + places[i] * gated->outputs; });
+
+  parallel_rows(threads, rows, top_k * width, [&](Index row) {
+    for (Index d = 0; d < width; d += LANES) {
+      Floats sum{};
+      for (Index i = row * top_k; i < (row + 1) * top_k; i++)
+        sum += shares[i] * load(results + places[i] * width + d, width - d);
+      store(out + row * width + d, sum, width - d);
+    }
+  });
+}

@@ -1,0 +1,88 @@
+// The C functions that Python calls. This file is compiled once for each build in setup.py.
+#include "attention.h"
+#include "experts.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// How many of AVX2, AVX-512 and AVX-512 with VNNI this CPU runs. Ask the portable build.
+EXPORT Index baton_x86_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl") ||
+      !__builtin_cpu_supports("avx512dq")) return 1;
+  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
+#else
+  return 0;
+#endif
+}
+
+EXPORT Index baton_matrix_bytes(const Matrix* m) { return m->panels() * m->panel_bytes(); }
+
+EXPORT void baton_pack(Index threads, const Matrix* m, Index first_row, Index rows,
+                       const uint8_t* values, Index row_bytes, const uint8_t* exponents) {
+  parallel(threads, ceil_div(rows, PANEL), [&](Index task) {
+    for (Index i = task * PANEL; i < std::min(rows, (task + 1) * PANEL); i++)
+      pack_row(*m, first_row + i, values + i * row_bytes, exponents + i * m->inputs / MXFP4_GROUP);
+  });
+}
+
+// Returns how many ids lie outside the table; if any does, nothing is read.
+EXPORT Index baton_embed(Index threads, const Matrix* m, const int32_t* ids, Index rows, float* out) {
+  Index outside = std::count_if(ids, ids + rows, [&](Index i) { return i < 0 || i >= m->outputs; });
+  if (outside) return outside;
+  parallel_rows(threads, rows, m->inputs, [&](Index row) {
+    auto [panel, column] = m->locate(ids[row]);
+    for (Index k = 0; k < m->inputs; k++)
+      out[row * m->inputs + k] = unpack(m->format, panel, column, k);
+  });
+  return 0;
+}
+
+EXPORT void baton_linear(Index threads, const Matrix* m, const float* x, Index rows,
+                         const Norm* norm, const float* residual, float* out) {
+  linear(threads, *m, x, rows, norm, residual, out);
+}
+
+EXPORT void baton_norm(Index threads, const Norm* norm, const float* x, Index rows, Index width,
+                       const float* residual, float* out) {
+  parallel_rows(threads, rows, width, [&](Index row) {
+    Index at = row * width;
+    normalize(*norm, x + at, width, residual ? residual + at : nullptr, out + at);
+  });
+}
+
+EXPORT void baton_attention(Index threads, const Attention* layer, const Batch* batch, float* qkv,
+                            void* cache, Index cache_itemsize, float* out) {
+  if (cache_itemsize == sizeof(Half)) attend(threads, *layer, *batch, qkv, (Half*)cache, out);
+  else attend(threads, *layer, *batch, qkv, (float*)cache, out);
+}
+
+EXPORT void baton_experts(Index threads, const Matrix* gated, const Matrix* down, Index count,
+                          const float* x, Index rows, const float* router_logits, Index top_k,
+                          Index renormalize, float* out) {
+  mix_experts(threads, gated, down, count, x, rows, router_logits, top_k, renormalize, out);
+}
+
+EXPORT void baton_log_softmax(Index threads, const float* x, Index rows, Index width, float* out) {
+  parallel_rows(threads, rows, width,
+                [&](Index row) { log_softmax(x + row * width, width, out + row * width); });
+}
+
+EXPORT void baton_top(Index threads, const float* x, Index rows, Index width, Index k, int64_t* ids) {
+  if (k == 0) return;
+  parallel_rows(threads, rows, width,
+                [&](Index row) { top(x + row * width, width, k, ids + row * k); });
+}
+
+EXPORT void baton_truncate(Index threads, float* x, Index rows, Index width, const float* min_p,
+                           const int32_t* top_k, const float* top_p) {
+  parallel_rows(threads, rows, width, [&](Index row) {
+    truncate_row(x + row * width, width, min_p[row], top_k[row], top_p[row]);
+  });
+}
+
+EXPORT void baton_draw(Index threads, const float* x, Index rows, Index width, const float* uniform,
+                       int64_t* ids) {
+  parallel_rows(threads, rows, width,
+                [&](Index row) { ids[row] = draw(x + row * width, width, uniform[row]); });
+}

@@ -1,0 +1,143 @@
+// Vectors of LANES values. All code that depends on the instruction set is in this file.
+//
+// The compiler fuses nothing by itself (-ffp-contract=off), and tails are padded to whole vectors,
+// so a value rounds the same way wherever in a row or a tile it stands.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+using Index = int64_t;
+using Half = uint16_t;
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+using Halves = Half __attribute__((vector_size(2 * LANES)));
+using Bytes = uint8_t __attribute__((vector_size(LANES)));
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class V = Floats>
+INLINE V load(const void* from) {
+  V v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+INLINE void store(void* to, V v) { memcpy(to, &v, sizeof v); }
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+
+// With `left` floats to the end of the row: lanes beyond it read as `fill`, and are not written.
+INLINE Floats load(const float* from, Index left, float fill = 0) {
+  if (left >= LANES) return load(from);
+  Floats v = splat(fill);
+  if (left > 0) memcpy(&v, from, left * sizeof(float));
+  return v;
+}
+
+INLINE void store(float* to, Floats v, Index left) {
+  if (left >= LANES) return store(to, v);
+  Floats copy = v;  // keeps `v` in a register on the common path
+  if (left > 0) memcpy(to, &copy, left * sizeof(float));
+}
+
+// mul_add: a * b + c.  dot_pairs: c + a[2i] * b[2i] + a[2i + 1] * b[2i + 1].  widen: from float16.
+#if defined(__AVX512BW__)
+constexpr int TILE_ROWS = 12;
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats widen(const Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+#else
+  return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#endif
+}
+#elif defined(__AVX2__)
+constexpr int TILE_ROWS = 6;
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats widen(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
+  return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+#elif defined(__aarch64__) && LANES == 4
+constexpr int TILE_ROWS = 6;
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
+  return c + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+#else
+constexpr int TILE_ROWS = LANES == 16 ? 12 : 4;  // 16 lanes stand in for AVX-512 in tests
+INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats widen(const Half* from) {
+  Words bits = __builtin_convertvector(load<Halves>(from), Words);
+  return (Floats)((Words)((Floats)((bits & 0x7fff) << 13) * 0x1p112f) | (bits >> 15 << 31));
+}
+INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
+  Ints a_even = (Ints)((Words)a << 16) >> 16, b_even = (Ints)((Words)b << 16) >> 16;
+  return c + a_even * b_even + ((Ints)a >> 16) * ((Ints)b >> 16);
+}
+#endif
+
+INLINE Floats widen(const float* from) { return load(from); }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// Adding this leaves the nearest integer in a float's low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + ROUNDER) - (Words)splat(ROUNDER)); }
+
+// To float16, nearest even, and saturating where it would overflow.
+INLINE void narrow(Half* to, Floats x) {
+  Floats size = smaller(magnitude(x), splat(65504));
+  Words bits = (Words)size;
+  Words normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  Words half = size < 0x1p-14f ? (Words)nearest(size * 0x1p24f) : normal;
+  store(to, __builtin_convertvector(half | ((Words)x >> 31 << 15), Halves));
+}
+INLINE void narrow(float* to, Floats x) { store(to, x); }
+
+INLINE float sum_lanes(Floats v) {
+  float sum = 0;
+  for (int i = 0; i < LANES; i++) sum += v[i];
+  return sum;
+}
+
+INLINE float max_lanes(Floats v) {
+  float most = v[0];
+  for (int i = 1; i < LANES; i++) most = std::max(most, v[i]);
+  return most;
+}
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2. Below e^-64 it is 0, which keeps slow denormals out.
+INLINE Floats exponential(Floats x) {
+  x = smaller(splat(88), x);
+  Floats shifted = mul_add(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
+  Floats r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
+  Floats series = splat(1.f / 720);
+  UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = mul_add(series, r, splat(term));
+  return x < -64.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+// Calls body(size) with `count`, from 1 to MOST, as a compile-time constant.
+template <int MOST, class Body>
+INLINE void with_constant(Index count, Body body) {
+  if (count == MOST) return body(std::integral_constant<int, MOST>{});
+  if constexpr (MOST > 1) with_constant<MOST - 1>(count, body);
+}

@@ -1,0 +1,86 @@
+"""Copies weights into the kernels' panels (see kernels/matrix.h), on huge pages."""
+
+import mmap
+from contextlib import suppress
+from ctypes import CDLL
+
+import torch
+from torch import Tensor
+
+from workers.backends.cpu import native
+from workers.backends.interface import Mxfp4, Weights
+
+# In the order of the enums in kernels/matrix.h.
+FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, Mxfp4)
+ACTIVATIONS = (None, "gelu", "swiglu", "geglu", "clamped_swiglu")
+
+SLAB_BYTES = 256 << 20
+CHUNK_VALUES = 1 << 19  # converted at a time, which bounds the temporaries
+
+
+def untouched_bytes(size: int, huge_pages: bool) -> Tensor:
+    """Zeros that take no memory until they are written."""
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"Cannot map {size:,} bytes: {error.strerror}.") from error
+    with suppress(AttributeError, OSError):  # only Linux has this advice, and it may be off
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class Packed(native.Matrix):
+    """A matrix that keeps alive the memory it points to."""
+
+    storage: Tensor
+    bias_values: Tensor
+
+
+class Packer:
+    """Matrices share slabs, since most are too small to fill huge pages of their own."""
+
+    def __init__(self, library: CDLL, threads: int, dtype: torch.dtype) -> None:
+        self._library, self._threads, self._dtype = library, threads, dtype
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def pack(self, weights: Weights) -> Packed:
+        parts = weights.parts
+        shapes = [
+            (len(p.scales), p.scales.shape[1] * 32) if isinstance(p, Mxfp4) else p.shape
+            for p in parts
+        ]
+        rows, (inputs,) = sum(shape[0] for shape in shapes), {shape[1] for shape in shapes}
+        matrix = Packed(
+            inputs=inputs,
+            outputs=rows if weights.activation in (None, "gelu") else rows // 2,
+            format=FORMATS.index(Mxfp4 if isinstance(parts[0], Mxfp4) else self._dtype),
+            activation=ACTIVATIONS.index(weights.activation),
+        )
+        matrix.storage = self._allocate(self._library.baton_matrix_bytes(matrix))
+        matrix.data = matrix.storage.data_ptr()
+        if weights.bias is not None:
+            matrix.bias_values = torch.empty(rows, dtype=torch.float32).copy_(weights.bias)
+            matrix.bias = matrix.bias_values.data_ptr()
+        done, step = 0, max(CHUNK_VALUES // inputs // 32, 1) * 32
+        for part, shape in zip(parts, shapes, strict=True):
+            for row in range(0, shape[0], step):
+                self._copy(matrix, done + row, part, slice(row, row + step))
+            done += shape[0]
+        return matrix
+
+    def _copy(self, matrix: Packed, first_row: int, part: Tensor | Mxfp4, rows: slice) -> None:
+        if isinstance(part, Mxfp4):
+            values, scales = part.blocks[rows].contiguous(), part.scales[rows].contiguous()
+        else:
+            dtype = torch.float32 if self._dtype == torch.int8 else self._dtype
+            values = scales = part[rows].to(dtype).contiguous()  # the scales go unread
+        count = len(values)
+        source = values.data_ptr(), values.nbytes // count, scales.data_ptr()
+        self._library.baton_pack(self._threads, matrix, first_row, count, *source)
+
+    def _allocate(self, size: int) -> Tensor:
+        size += -size % 64  # whole cache lines
+        if size > len(self._free):
+            self._free = untouched_bytes(max(size, SLAB_BYTES), huge_pages=True)
+        taken, self._free = self._free[:size], self._free[size:]
+        return taken
