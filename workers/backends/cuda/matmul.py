@@ -1,0 +1,250 @@
+"""The matmul, with bias, activation and residual fused, for one matrix or a stack of experts.
+
+Every output is one float32 accumulator that walks K from the start in steps of 64, on the same
+tensor-core instruction. K is never split, and multiplies never fuse with adds. So the tile only
+decides which program computes an output, and can follow the number of rows without changing a bit.
+
+    weight [out, in]    gate 0, up 0, gate 1, up 1, ...   a gated pair lands in one thread
+    MXFP4  [out, in/2]  with scales [out, in/32]          widened in registers, a tile at a time
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workers.backends.interface import Activation, Mxfp4, Weights
+
+STEP = tl.constexpr(64)
+
+
+class Tile(NamedTuple):
+    rows: int  # at least 64: with fewer, Hopper would use another instruction
+    columns: int
+    steps: int  # along K, in each stage of the pipeline
+    stages: int
+    warps: int
+
+
+# Largest first. The last is for one row, where only bytes in flight count: it is narrow enough to
+# spread 4,096 outputs over a whole card, and loads far ahead.
+TILES = (
+    Tile(128, 256, 1, 3, 8),
+    Tile(128, 128, 1, 4, 8),
+    Tile(64, 64, 1, 6, 4),
+    Tile(64, 32, 2, 5, 4),
+)
+# Float32 and MXFP4 operands pass through registers, which leaves room for no larger tile.
+REGISTER_TILE = Tile(64, 64, 1, 3, 8)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A packed matrix. A stack of experts has one more dimension in front of each tensor."""
+
+    weight: Tensor
+    scales: Tensor | None
+    bias: Tensor | None  # float32
+    activation: Activation | None
+    compiled: set[tuple[torch.dtype, bool]] = field(default_factory=set)  # uses seen so far
+
+    @property
+    def width(self) -> int:
+        """Of the result."""
+        return self.weight.shape[-2] // (1 if self.activation in (None, "gelu") else 2)
+
+
+class Groups(NamedTuple):
+    """Which rows of the result each expert computes. Row r reads row r // `fan_out` of x."""
+
+    members: Tensor  # int32 [experts, capacity]
+    counts: Tensor  # int32 [experts]
+    fan_out: int
+
+
+def pack(weights: Weights, dtype: torch.dtype, device: torch.device) -> Matrix:
+    def stacked(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        rows = torch.cat([part.to(device).to(dtype) for part in parts])
+        gated = weights.activation not in (None, "gelu")
+        return (torch.stack(rows.chunk(2), 1).flatten(0, 1) if gated else rows).contiguous()
+
+    bias = None if weights.bias is None else stacked([weights.bias], torch.float32)
+    if packed := [part for part in weights.parts if isinstance(part, Mxfp4)]:
+        blocks = stacked([part.blocks.flatten(1) for part in packed], torch.uint8)
+        scales = stacked([part.scales for part in packed], torch.uint8)
+        return Matrix(blocks, scales, bias, weights.activation)
+    dense = [part for part in weights.parts if isinstance(part, Tensor)]
+    return Matrix(stacked(dense, dtype), None, bias, weights.activation)
+
+
+@triton.jit
+def _widen(weight: tl.tensor, scales: tl.tensor, start: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """STEP float32 values from each of the MXFP4 rows that `weight` and `scales` point to."""
+    blocks = start // 32 + tl.arange(0, STEP // 32)[None, :]
+    pairs = start // 2 + tl.arange(0, STEP // 2)[None, :]
+    scale = tl.load(scales[:, None] + blocks, blocks < K // 32, 0).to(tl.int32) << 23
+    packed = tl.load(weight[:, None] + pairs, pairs < K // 2, 0).to(tl.uint16)
+    codes = tl.join(packed & 15, packed >> 4).reshape(weight.shape[0], STEP // 32, 32)
+    # E2M1's bits, moved to their places in a float16, spell its value times 2 ** -14.
+    values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32)
+    values = values * 16384.0 * scale.to(tl.float32, bitcast=True)[:, :, None]
+    return values.reshape(weight.shape[0], STEP)
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor, rows: tl.tensor, live: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    out: tl.tensor, N: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store this program's float32 tile of the product, after bias, activation and residual."""
+    if bias is not None:
+        outputs = tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+        y += tl.load(bias + outputs, outputs < N, 0.0)
+    GATED: tl.constexpr = ACTIVATION is not None and ACTIVATION != "gelu"
+    if GATED:
+        y, up = tl.split(y.reshape(y.shape[0], y.shape[1] // 2, 2))
+    # Each activation is y * sigmoid(something); for GELU, since 1 + tanh(z) = 2 * sigmoid(2 * z).
+    if ACTIVATION == "swiglu":
+        y = y / (1 + tl.exp(-y)) * up
+    elif ACTIVATION == "clamped_swiglu":
+        y = tl.minimum(y, 7.0)
+        y = y / (1 + tl.exp(-1.702 * y)) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1)
+    elif ACTIVATION is not None:
+        y = y / (1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y)))
+        if GATED:
+            y *= up
+    WIDTH: tl.constexpr = N // 2 if GATED else N
+    columns = tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    at, inside = rows[:, None] * WIDTH + columns, live[:, None] & (columns < WIDTH)
+    if residual is not None:
+        y += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    tl.store(out + at, y, inside)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _matmul(
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    out: tl.tensor, members: tl.tensor, counts: tl.tensor, num_rows: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
+    EXPERTS: tl.constexpr, ALL_EXPERTS: tl.constexpr, FAN_OUT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`num_rows` is the capacity of `members`, when there are experts."""
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    outputs = tl.minimum(tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), N - 1).to(tl.int64)
+    if members is None:
+        if tile * ROWS >= num_rows:
+            return
+        rows = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        live = rows < num_rows
+    else:
+        experts = tl.arange(0, ALL_EXPERTS)
+        tiles = (tl.load(counts + experts, experts < EXPERTS, 0) + ROWS - 1) // ROWS
+        earlier = tl.cumsum(tiles, 0) <= tile
+        expert = tl.sum(earlier.to(tl.int64), 0)
+        if expert >= EXPERTS:
+            return
+        places = (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+        live = places < tl.load(counts + expert)
+        rows = tl.load(members + expert * num_rows + places, live, 0).to(tl.int64)
+        outputs += expert * N
+        if bias is not None:
+            bias += expert * N
+
+    x += (rows // FAN_OUT * K)[:, None]
+    y = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    EVEN: tl.constexpr = K // STEP // STEPS * STEP * STEPS == K
+    for start in range(0, K, STEP * STEPS):
+        for step in tl.static_range(STEPS):
+            k = start + step * STEP + tl.arange(0, STEP)[None, :]
+            inside = (k < K) | EVEN
+            a = tl.load(x + k, live[:, None] & inside, 0.0)
+            if scales is None:
+                b = tl.load(weight + outputs[:, None] * K + k, inside, 0.0)
+            else:
+                b = _widen(
+                    weight + outputs * (K // 2),
+                    scales + outputs * (K // 32),
+                    start + step * STEP,
+                    K,
+                ).to(a.dtype)
+            y = tl.dot(a, tl.trans(b), y, input_precision="ieee")
+    _finish(y, rows, live, bias, residual, out, N, ACTIVATION)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _activate(
+    y: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = rows < num_rows
+    tile = tl.load(y + rows[:, None] * N + outputs, live[:, None] & (outputs < N), 0.0)
+    _finish(tile.to(tl.float32), rows, live, bias, residual, out, N, ACTIVATION)
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 128
+
+
+def tiles_for(matrix: Matrix) -> tuple[Tile, ...]:
+    return TILES if matrix.weight.element_size() == 2 else (REGISTER_TILE,)
+
+
+def multiply(
+    x: Tensor, matrix: Matrix, residual: Tensor | None, out: Tensor, groups: Groups | None = None
+) -> Tensor:
+    """Fill `out`, with the largest tile that is well used and still keeps the card busy."""
+    tiles = tiles_for(matrix)
+    if (use := (out.dtype, residual is None)) not in matrix.compiled:
+        matrix.compiled.add(use)
+        for tile in tiles:  # an empty launch compiles, so that no later batch size has to
+            launch(x, matrix, residual, out[:0], groups, tile)
+    parts = max(1, min(len(groups.counts), len(out))) if groups else 1
+    rows = len(out) // parts
+    for tile in tiles:
+        programs = parts * -(-rows // tile.rows) * -(-matrix.weight.shape[-2] // tile.columns)
+        if rows > tile.rows - 64 and programs >= 0.9 * _multiprocessors(x.device):
+            break
+    return launch(x, matrix, residual, out, groups, tile)
+
+
+def launch(
+    x: Tensor,
+    matrix: Matrix,
+    residual: Tensor | None,
+    out: Tensor,
+    groups: Groups | None,
+    tile: Tile,
+) -> Tensor:
+    members, counts, fan_out = groups or (None, None, 1)
+    experts, n = (len(matrix.weight) if groups else 1), matrix.weight.shape[-2]
+    # Each expert that has rows may end in a part-filled tile.
+    row_tiles = min(len(out), (len(out) - 1) // tile.rows + experts)
+    # Up to 8 row tiles run side by side, and find each other's weights in the L2 cache.
+    grid = (min(row_tiles, 8), -(-n // tile.columns), -(-row_tiles // 8))
+    _matmul[grid](
+        x, matrix.weight, matrix.scales, matrix.bias, residual, out, members, counts,
+        groups.members.shape[1] if groups else len(out), n, x.shape[1], matrix.activation,
+        experts, 1 << (experts - 1).bit_length(), fan_out, tile.rows, tile.columns, tile.steps,
+        num_stages=tile.stages, num_warps=tile.warps, enable_fp_fusion=False,
+    )  # fmt: skip
+    return out
+
+
+def multiply_with_cublas(x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
+    """cuBLAS picks its order of summation by the shape, so the bits depend on the batch."""
+    if matrix.bias is None and matrix.activation is None:
+        return x @ matrix.weight.T if residual is None else residual.addmm_(x, matrix.weight.T)
+    y, out = x @ matrix.weight.T, x.new_empty(len(x), matrix.width)
+    grid = (triton.cdiv(len(x), 8), triton.cdiv(y.shape[1], 256))
+    _activate[grid](y, matrix.bias, residual, out, len(x), y.shape[1], matrix.activation, 8, 256)
+    return out

@@ -1,0 +1,57 @@
+"""What comes before attention, in one pass: QK norm, rope, and the write to the cache."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workers.backends.cuda.norm import arguments, normalize
+from workers.backends.interface import Attention, Batch
+
+
+@triton.jit(do_not_specialize=["positions", "slot_mapping", "num_tokens"])
+def _rotate_and_cache(
+    qkv: tl.tensor, queries: tl.tensor, cache: tl.tensor, rope: tl.tensor,
+    q_weight: tl.tensor, q_bias: tl.tensor, q_eps: tl.tensor,
+    k_weight: tl.tensor, k_bias: tl.tensor, k_eps: tl.tensor,
+    positions: tl.tensor, slot_mapping: tl.tensor, num_tokens: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
+    BLOCK: tl.constexpr, TOKENS: tl.constexpr, DIMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One query, key or value head of some tokens. HALF is half the rotary dimension."""
+    tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    head, dims = tl.program_id(1), tl.arange(0, DIMS)[None, :]
+    live = tokens < num_tokens
+    inside = live & (dims < DIM)
+    x = tl.load(qkv + (tokens * (HEADS + 2 * KV_HEADS) + head) * DIM + dims, inside, 0.0)
+    x = x.to(tl.float32)
+    if head < HEADS + KV_HEADS:
+        if head < HEADS:
+            if q_weight is not None:
+                x = normalize(x, q_weight, q_bias, q_eps, DIM)
+        elif k_weight is not None:
+            x = normalize(x, k_weight, k_bias, k_eps, DIM)
+        if rope is not None:
+            angles = rope + tl.load(positions + tokens, live, 0).to(tl.int64) * (2 * HALF)
+            cos = tl.load(angles + dims % HALF, live & (dims < 2 * HALF), 1.0)
+            sin = tl.load(angles + dims % HALF + HALF, live & (dims < 2 * HALF), 0.0)
+            partner = tl.gather(x, tl.broadcast_to((dims + HALF) % (2 * HALF), x.shape), 1)
+            x = x * cos + tl.where(dims < HALF, -partner, partner) * sin
+    if head < HEADS:
+        tl.store(queries + (tokens * HEADS + head) * DIM + dims, x, inside)
+    else:
+        slots = tl.load(slot_mapping + tokens, live, -1).to(tl.int64)
+        page = slots // BLOCK * (2 * KV_HEADS) + head - HEADS
+        tl.store(cache + (page * BLOCK + slots % BLOCK) * DIM + dims, x, inside & (slots >= 0))
+
+
+def rotate_and_cache(qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
+    """The queries, as [tokens, heads * head_dim]. A token whose slot is -1 writes nothing."""
+    queries = qkv.new_empty(len(qkv), layer.num_heads * layer.head_dim)
+    half = 0 if layer.rope is None else layer.rope.shape[1] // 2
+    _rotate_and_cache[(triton.cdiv(len(qkv), 16), layer.num_heads + 2 * layer.num_kv_heads)](
+        qkv, queries, cache, layer.rope, *arguments(layer.q_norm), *arguments(layer.k_norm),
+        batch.positions, batch.slot_mapping, len(qkv),
+        layer.num_heads, layer.num_kv_heads, layer.head_dim, half,
+        cache.shape[3], 16, triton.next_power_of_2(layer.head_dim), enable_fp_fusion=False,
+    )  # fmt: skip
+    return queries
