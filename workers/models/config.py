@@ -8,6 +8,7 @@ import msgspec
 from protocol.errors import StartupError, shown
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Config:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from protocol.errors import StartupError
 from workers.backends.interface import Attention, Batch, Norm
-from workers.models.config import Config
+from workers.models.config import Config, Positive
 from workers.models.llama import Llama
 from workers.models.rope import Rope
 
@@ -79,7 +79,7 @@ class Gemma3(Llama):
 
     def heads(self, at: str, index: int) -> Attention:
         q_norm, k_norm = (self.norm(f"{at}.{name}_norm", self.head_dim) for name in "qk")
-        scale = self.config.get("query_pre_attn_scalar", float) ** -0.5
+        scale = self.config.get("query_pre_attn_scalar", Positive) ** -0.5
         return replace(super().heads(at, index), q_norm=q_norm, k_norm=k_norm, scale=scale)
 
     def embed(self, batch: Batch) -> Tensor:

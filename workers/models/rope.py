@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from protocol.errors import StartupError
-from workers.models.config import Config
+from workers.models.config import Config, Positive
 
 Scaled = tuple[Tensor, float]  # the frequencies, and a factor on every cosine and sine
 
@@ -28,7 +28,7 @@ class Rope:
             )
         self._scaling, keys = SCALINGS[self.kind]
         options.require_only(*beside, "rope_type", "type", ORIGINAL, *keys)
-        self.theta = options.get("rope_theta", float)
+        self.theta = options.get("rope_theta", Positive)
         self.dim = int(head_dim * options.get("partial_rotary_factor", float, 1.0))
         if self.dim % 2 or not 0 < self.dim <= head_dim:
             raise StartupError(f"config.json rotates {self.dim} of a head's {head_dim} dimensions.")
@@ -40,7 +40,7 @@ class Rope:
 
     @property
     def factor(self) -> float:
-        return self.options.get("factor", float, self.max_len / self.original_len)
+        return self.options.get("factor", Positive, self.max_len / self.original_len)
 
     @property
     def context(self) -> int:
@@ -67,7 +67,7 @@ def _default(rope: Rope, _: int) -> Scaled:
 
 
 def _linear(rope: Rope, _: int) -> Scaled:
-    return 1 / rope.wavelengths / rope.options.get("factor", float), 1.0
+    return 1 / rope.wavelengths / rope.options.get("factor", Positive), 1.0
 
 
 def _blend(rope: Rope, kept: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def _blend(rope: Rope, kept: Tensor) -> Tensor:
 
 
 def _llama3(rope: Rope, _: int) -> Scaled:
-    low, high = (rope.options.get(f"{end}_freq_factor", float) for end in ("low", "high"))
+    low, high = (rope.options.get(f"{end}_freq_factor", Positive) for end in ("low", "high"))
     turns = rope.original_len / (2 * math.pi * rope.wavelengths)
     return _blend(rope, (turns - low) / (high - low)), 1.0
 
@@ -90,8 +90,8 @@ def _yarn(rope: Rope, _: int) -> Scaled:
         return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
 
     get = rope.options.get
-    low = pair_that_turns(get("beta_fast", float, 32))
-    high = pair_that_turns(get("beta_slow", float, 1))
+    low = pair_that_turns(get("beta_fast", Positive, 32))
+    high = pair_that_turns(get("beta_slow", Positive, 1))
     if get("truncate", bool, True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rope.dim - 1)
@@ -103,7 +103,7 @@ def _yarn(rope: Rope, _: int) -> Scaled:
 
 def _longrope(rope: Rope, max_model_len: int) -> Scaled:
     key = "long_factor" if max_model_len > rope.original_len else "short_factor"
-    factors = rope.options.get(key, list[float])
+    factors = rope.options.get(key, list[Positive])
     if len(factors) != rope.dim // 2:
         raise StartupError(f"config.json has {len(factors)} of `{key}`, not {rope.dim // 2}.")
     inferred = math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_len))

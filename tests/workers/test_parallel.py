@@ -1,0 +1,161 @@
+"""Tensor parallelism on three real CPU ranks. This process is rank 0."""
+
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+import psutil
+import pytest
+import torch
+
+from protocol.errors import StartupError
+from protocol.messages import Rank
+from tests.tiny import make_batch, run_chunks, tiny_settings
+from tests.workers.models.families import CASES, TOKENS, load, written
+from workers.parallel import Group
+from workers.runner import Runner
+
+SIZE = 3
+BACKEND = "cpu"
+# Joins one group for each line that it reads, and follows it until rank 0 leaves.
+FOLLOWER = """
+import sys
+from pathlib import Path
+import msgspec
+from protocol.messages import Rank
+from protocol.settings import ModelSettings
+from workers.runner import Runner
+
+for line in sys.stdin:
+    settings, rank = msgspec.json.decode(line, type=tuple[ModelSettings, Rank])
+    try:
+        Runner(settings, Path(settings.model), rank).follow()
+    except RuntimeError:
+        print("lost", flush=True)
+"""
+
+
+@contextmanager
+def processes(count):
+    root, pipe = Path(__file__).parents[2], subprocess.PIPE
+    with ExitStack() as stack:
+        started = []
+        for _ in range(count):
+            process = subprocess.Popen(
+                [sys.executable, "-c", FOLLOWER], -1, None, pipe, pipe, cwd=root
+            )
+            started.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield started
+
+
+@pytest.fixture(scope="module")
+def followers():
+    with processes(SIZE - 1) as started:
+        yield started
+
+
+@pytest.fixture
+def lead(followers):
+    """Starts a group with this process as rank 0, and leaves it after the test."""
+    runners = []
+
+    def start(folder, **options):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        settings = tiny_settings(folder, tensor_parallel_size=SIZE, **options)
+        for index, process in enumerate(followers, 1):
+            process.stdin.write(msgspec.json.encode((settings, Rank(index, SIZE, port=port))))
+            process.stdin.write(b"\n")
+            process.stdin.flush()
+        runners.append(Runner(settings, folder, Rank(0, SIZE, port=port)))
+        return runners[0]
+
+    yield start
+    vars(runners[0].group).clear()  # closes its sockets, as a death would
+    for process in followers:
+        assert process.poll() or process.stdout.readline() == b"lost\n"
+
+
+@pytest.fixture
+def family(tmp_path_factory):
+    return lambda case: written(case, tmp_path_factory.getbasetemp())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_three_ranks_agree_with_one_and_are_bit_stable(lead, family, case):
+    folder, _ = family(case)
+    runner, alone = lead(folder, backend=BACKEND), load(folder, BACKEND)
+    whole = run_chunks(runner, TOKENS)
+    torch.testing.assert_close(whole, run_chunks(alone, TOKENS), atol=2e-4, rtol=0)
+    assert runner.fingerprint != alone.fingerprint
+    assert torch.equal(run_chunks(runner, TOKENS, [19, 1, 1, 30]), whole)
+    crowd = make_batch(runner.backend, [(TOKENS[40:45], 0, [1]), (TOKENS[:7], 0, [0])])
+    assert torch.equal(runner.logits(runner.forward(crowd))[5:], whole[:7])
+
+
+def test_an_all_reduce_agrees_too(lead, family):
+    folder, expected = family("llama2")
+    runner = lead(folder, backend="reference", deterministic=False)
+    logprobs = run_chunks(runner, TOKENS, [30]).log_softmax(-1)
+    torch.testing.assert_close(logprobs, expected, atol=2e-4, rtol=0)
+
+
+def test_blocks_move_on_every_rank_though_their_shares_differ(lead, family):
+    runner = lead(family("gpt2")[0], backend=BACKEND)  # five heads
+    size = runner.backend.block_size
+
+    def step(tokens, start, table):
+        return runner.logits(runner.forward(make_batch(runner.backend, [(tokens, start, table)])))
+
+    step(TOKENS[:size], 0, [0])
+    step(TOKENS[::-1][:size], 0, [2])
+    runner.write_blocks([2], runner.read_blocks([0]))
+    assert torch.equal(step([5], size, [2, 3]), step([5], size, [0, 1]))
+
+
+def test_ranks_listen_on_loopback_only(lead, followers, family):
+    lead(family("llama2")[0], backend="reference")
+    for process in followers:
+        sockets = psutil.Process(process.pid).net_connections()
+        assert {entry.laddr.ip.removeprefix("::ffff:") for entry in sockets} == {"127.0.0.1"}
+    ours = [entry for entry in psutil.Process().net_connections() if entry.status == "LISTEN"]
+    assert {entry.laddr.ip for entry in ours} == {"127.0.0.1"}
+
+
+def test_a_step_fails_once_a_rank_is_dead(lead, followers, family):
+    """It uses up the followers, so it stays the last test that needs them."""
+    runner = lead(family("llama2")[0], backend="reference")
+    run_chunks(runner, TOKENS)
+    followers[1].kill()
+    followers[1].wait()
+    with pytest.raises(RuntimeError):
+        run_chunks(runner, TOKENS)
+
+
+def unconnected(index, size):
+    group = Group(Rank(), torch.device("cpu"), deterministic=True)
+    group.index, group.size = index, size
+    return group
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads"), [(32, 8), (28, 4), (15, 5), (9, 3), (4, 1), (12, 12)]
+)
+def test_shares_cover_each_head_once_beside_its_kv_head(heads, kv_heads):
+    for size in range(1, heads + 1):
+        shares = [unconnected(index, size).share_heads(heads, kv_heads) for index in range(size)]
+        assert [head for mine, _ in shares for head in mine] == list(range(heads))
+        for mine, kv in shares:
+            local = [kv[i // (len(mine) // len(kv))] for i in range(len(mine))]
+            assert mine and local == [head // (heads // kv_heads) for head in mine]
+
+
+def test_more_ranks_than_there_are_shares_is_refused():
+    with pytest.raises(StartupError, match="tensor_parallel_size 5 is more than the model's 4"):
+        unconnected(0, 5).share_heads(4, 1)
+    with pytest.raises(StartupError, match="the most is 4"):
+        unconnected(0, 5).share_width(104)

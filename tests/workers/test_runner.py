@@ -1,0 +1,113 @@
+import hashlib
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from protocol.errors import StartupError
+from tests.tiny import make_batch, run_chunks, tiny_runner, tiny_settings, write_llama
+from tests.workers.models.families import CASES, TOKENS, edit, load
+from workers import memory
+from workers.backends.reference import ReferenceBackend
+from workers.runner import Runner
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_llama(tmp_path / "llama")
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_blocks_read_from_one_runner_continue_on_another(backend):
+    source, target = tiny_runner(backend=backend), tiny_runner(backend=backend)
+    length = 2 * source.backend.block_size
+    source.forward(make_batch(source.backend, [(TOKENS[:length], 0, [3, 1])]))
+    target.write_blocks([5, 0], source.read_blocks([3, 1]))
+    there = source.forward(make_batch(source.backend, [([7], length, [3, 1, 2])]))
+    here = target.forward(make_batch(target.backend, [([7], length, [5, 0, 2])]))
+    assert torch.equal(here, there)
+
+
+def test_the_fingerprint_follows_content_and_not_place(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert load(copy).fingerprint == load(folder, max_num_seqs=3).fingerprint
+    weights = copy / "model.safetensors"
+    (tmp_path / "blobs").mkdir()
+    blob = tmp_path / "blobs" / hashlib.sha256(weights.read_bytes()).hexdigest()
+    weights.symlink_to(weights.rename(blob))  # as in the hub's cache
+    assert load(copy).fingerprint == load(folder).fingerprint
+
+    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
+    table[150, 30] += 1
+    runners = [
+        load(folder),
+        load(edit(folder, tmp_path / "a", tensors={"model.embed_tokens.weight": table})),
+        load(edit(folder, tmp_path / "b", {"rms_norm_eps": 1e-4})),
+        load(folder, dtype="float32"),
+        load(folder, "cpu"),
+        load(folder, "cpu", quantization="int8"),
+    ]
+    assert len({runner.fingerprint for runner in runners}) == len(runners)
+
+
+def test_too_little_memory_stops_the_start_before_any_weight_loads(folder, monkeypatch):
+    monkeypatch.setattr(memory, "host_available", lambda: memory.HOST_RESERVE + 200_000)
+    seen = []
+    with pytest.raises(StartupError, match="Too little memory: the weights need 0.23 MiB"):
+        Runner(tiny_settings(backend="reference"), folder, progress=seen.append)
+    assert not seen
+
+
+def test_memory_that_others_take_during_the_load_stops_it(folder, monkeypatch):
+    seen = []
+    monkeypatch.setattr(memory, "host_available", lambda: 0 if len(seen) > 3 else 2**30)
+    with pytest.raises(StartupError, match="Too little memory: the weights"):
+        Runner(tiny_settings(backend="reference"), folder, progress=seen.append)
+    assert 0 < seen[-1] < 1
+
+
+def test_a_failed_allocation_is_a_clear_error(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
+
+    monkeypatch.setattr(ReferenceBackend, "new_cache", fail)
+    with pytest.raises(StartupError, match=r"Too little memory.*max_num_batched_tokens"):
+        tiny_runner(backend="reference")
+
+
+def test_the_gpu_cache_is_what_a_warm_up_leaves_of_the_share(monkeypatch):
+    """The warm-up is real, on the CPU. The card's counters are made up."""
+    runner = tiny_runner(
+        backend="reference", kv_cache_memory_bytes=None, max_num_batched_tokens=700
+    )
+    gib = 2**30
+    counters = {
+        "mem_get_info": (63 * gib, 80 * gib),
+        "memory_allocated": 16 * gib,
+        "memory_reserved": 16 * gib,
+        "max_memory_allocated": 18 * gib,
+        "reset_peak_memory_stats": None,
+    }
+    for name, value in counters.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    # Of 72 GiB, the weights take 16 and the step 2. Graphs and sampling take under 1.
+    assert 53 * gib < runner._gpu_room(512) < 54 * gib
+
+
+def test_warnings_of_the_backend_and_the_cache_reach_the_operator():
+    runner = tiny_runner(backend="reference", kv_cache_memory_bytes=2**16)
+    assert (runner.num_blocks, runner.max_model_len) == (5, 80)
+    assert ["not bit-stable" in runner.warnings[0], "lowered" in runner.warnings[1]] == [True] * 2
+
+
+@pytest.mark.parametrize("case", ["gemma3", "gpt2", "gpt_oss", "phi3", "qwen3_moe"])
+def test_random_weights_are_seeded_and_give_lively_logits(case):
+    name, options = CASES[case]
+    config = options | {"architectures": [name]}
+    if case == "gpt_oss":
+        config["quantization_config"] = {"quant_method": "mxfp4"}
+    first, second = (
+        run_chunks(Runner.random(tiny_settings(backend="reference"), config), TOKENS) for _ in "12"
+    )
+    assert torch.equal(first, second) and 0.3 < first.std() < 10
