@@ -1,0 +1,36 @@
+"""Tokens to text, one at a time, never splitting a character."""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence, Set
+
+from postprocess.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, hidden_ids: Set[int]) -> None:
+        self.length = 0  # characters so far
+        self._token_bytes = tokenizer.token_bytes
+        self._hidden_ids = hidden_ids
+        self._strips_space = tokenizer.strips_first_space
+        self._unfinished = b""  # the first bytes of a character
+
+    def follow(self, prompt: Sequence[int]) -> None:
+        """Go on where a prompt's text ends, which may be inside a character."""
+        self._strips_space &= all(token_id in self._hidden_ids for token_id in prompt)
+        tail = b"".join(self._token_bytes[token_id] for token_id in prompt[-3:])
+        self._unfinished = tail[utf_8_decode(tail, "replace", False)[1] :]
+
+    def push(self, token_id: int) -> str:
+        if token_id in self._hidden_ids:
+            return ""
+        data = self._unfinished + self._token_bytes[token_id]
+        if self._strips_space:
+            data, self._strips_space = data.removeprefix(b" "), False
+        text, used = utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        self.length += len(text)
+        return text
+
+    def flush(self) -> str:
+        """A replacement character, if the tokens ended inside one."""
+        return self._unfinished.decode(errors="replace")

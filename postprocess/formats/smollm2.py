@@ -1,0 +1,9 @@
+"""SmolLM2: all calls as one JSON list, inside one pair of Hermes's tags."""
+
+from dataclasses import replace
+
+from postprocess.formats.hermes import HERMES
+
+SMOLLM2 = replace(
+    HERMES, sign="named SmolLM", before="<tool_call>[", between=", ", after="]</tool_call>"
+)

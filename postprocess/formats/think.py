@@ -1,0 +1,28 @@
+"""Reasoning between two tags, at the start of the output: `<think>...</think>`."""
+
+from postprocess.formats.spec import ReasoningFormat
+from postprocess.reader import Reader, Reading
+
+
+def read(tags: ReasoningFormat, reader: Reader) -> Reading[None]:
+    # A model may repeat the tag that its template has already opened.
+    if not (yield from reader.symbol(tags.start)) and not reader.in_reasoning:
+        return
+    reader.in_reasoning = True
+    yield from reader.spaces()
+    yield from reader.until(reader.reasoning, tags.end)
+    yield from reader.accept(tags.end)
+    reader.in_reasoning = False
+    if reader.parsing.constrained:
+        yield from reader.accept(tags.gap)  # further whitespace is the constraint's own
+    else:
+        yield from reader.spaces()
+    reader.drop()
+
+
+def _tags(start: str, end: str, gap: str) -> ReasoningFormat:
+    return ReasoningFormat(start=start, end=end, gap=gap, markers=(start, end), read=read)
+
+
+THINK = _tags("<think>", "</think>", "\n\n")
+MISTRAL_THINK = _tags("[THINK]", "[/THINK]", "")

@@ -1,0 +1,1 @@
+"""Grammars for llguidance: structured outputs, tool calls, and the reasoning before either."""

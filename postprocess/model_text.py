@@ -1,0 +1,51 @@
+"""Loads all that postprocess knows of a model: tokenizer, templates, formats and grammar tables."""
+
+from postprocess.conversation import Conversation
+from postprocess.formats import pick_formats
+from postprocess.grammars.lark import Guidance
+from postprocess.templates import Template, find_templates
+from postprocess.tokenizer import Tokenizer
+from protocol.checkpoint import end_token_ids, locate, read_json
+from protocol.errors import StartupError
+from protocol.messages import Vocabulary
+from protocol.settings import ModelSettings
+
+
+class ModelText:
+    def __init__(self, settings: ModelSettings) -> None:
+        model_folder = folder = locate(settings.model, settings.revision)
+        if settings.tokenizer not in (None, settings.model):
+            try:
+                folder = locate(settings.tokenizer)
+            except (OSError, ValueError) as error:
+                raise StartupError(
+                    f"`tokenizer` is {settings.tokenizer!r}, which is no folder "
+                    f"and cannot be fetched from the hub: {error}"
+                ) from error
+        self.tokenizer = tokenizer = Tokenizer(folder)
+
+        size = len(tokenizer.token_bytes)
+        own_end = tokenizer.added_ids.get(tokenizer.named_tokens.get("eos_token", ""), -1)
+        ends = sorted(end for end in end_token_ids(model_folder) | {own_end} if 0 <= end < size)
+        self.vocabulary = Vocabulary(size, tuple(ends), tokenizer.serialize())
+        self.guidance: Guidance | None
+        try:
+            self.guidance = Guidance(tokenizer, self.vocabulary)
+        except ValueError:  # llguidance takes fewer tokenizers than we do
+            self.guidance = None
+
+        config = read_json(model_folder, "config.json")
+        sources = find_templates(settings.chat_template, folder, tokenizer.config, config)
+        defaults = tokenizer.named_tokens | settings.default_chat_template_kwargs
+        conversations = {
+            name: Conversation(Template(sources[name], defaults))
+            for name in ("default", "tool_use")
+            if name in sources
+        }
+        self.conversation = conversations.get("default")
+        self.tool_conversation = conversations.get("tool_use", self.conversation)
+        self.formats = pick_formats(
+            settings,
+            source="".join(each.template.source for each in conversations.values()),
+            sample="".join(each.can.sample for each in conversations.values()),
+        )

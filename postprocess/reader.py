@@ -1,0 +1,174 @@
+"""Splits an output into content, reasoning and tool calls, as its text arrives.
+
+A format is a generator that reads as if it had the whole text. The `Reader`'s methods yield
+whenever they need more, so the result does not depend on how the text was cut, and no text is
+scanned twice. What a format has consumed is held until it decides: `drop` it as markup, or
+`release` it as content.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+
+from protocol.messages import CallDelta
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], None]
+ValueKind = Literal["text", "nullable text", "json"]
+
+_SPACES = re.compile(r"[ \t\r\n]*")
+_NAME = re.compile(r"[^\s<>\[\]{}\"]*")
+_IN_STRING = re.compile(r'(?:[^"\\]|\\.)*', re.DOTALL)
+_BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
+
+
+class Parsing(Struct, frozen=True, omit_defaults=True):
+    """What to look for in one request's output. It travels in `Plan.parsing`."""
+
+    tools: dict[str, dict[str, ValueKind]] = {}  # the callable ones, with their parameters
+    parallel: bool = True
+    reasoning: Literal["no", "maybe", "open"] = "no"  # `open`: the prompt ends inside it
+    constrained: bool = False  # content follows a constraint, so none of it is markup
+
+
+class Reader:
+    def __init__(self, parsing: Parsing, read: Callable[["Reader"], Reading[None]]) -> None:
+        self.parsing = parsing
+        self.in_reasoning = parsing.reasoning == "open"
+        self.num_calls = 0
+        self.num_whole_calls = 0
+        self.done = False  # a second call began where only one is allowed
+        self._text, self._held, self._ended = "", "", False
+        self._content, self._reasoning = "", ""
+        self._calls: list[CallDelta] = []
+        self._reading = read(self)
+
+    def push(self, text: str, last: bool) -> tuple[str, str, list[CallDelta]]:
+        """The content, reasoning and calls that this text adds."""
+        self._text += text
+        self._ended = last
+        next(self._reading, None)
+        found = self._content, self._reasoning, self._calls
+        self._content, self._reasoning, self._calls = "", "", []
+        return found
+
+    # What a format makes of the text.
+
+    def content(self, text: str) -> None:
+        if not self.done:
+            self._content += text
+
+    def reasoning(self, text: str) -> None:
+        self._reasoning += "" if self.done else text
+
+    def open_call(self, name: str) -> None:
+        self.drop()
+        self.done |= self.num_calls > 0 and not self.parsing.parallel
+        if not self.done:
+            self._calls.append(CallDelta(self.num_calls, name, ""))
+            self.num_calls += 1
+
+    def arguments(self, text: str) -> None:
+        if text and not self.done:
+            if not self._calls:
+                self._calls.append(CallDelta(self.num_calls - 1, None, ""))
+            self._calls[-1].arguments += text
+
+    def close_call(self) -> None:
+        self.num_whole_calls += not self.done
+
+    def hold(self, text: str) -> None:
+        self._held += text
+
+    def drop(self) -> None:
+        self._held = ""
+
+    def release(self) -> None:
+        self.content(self._held)
+        self.drop()
+
+    # How a format reads.
+
+    def _take(self, count: int, sink: Sink) -> str:
+        taken, self._text = self._text[:count], self._text[count:]
+        sink(taken)
+        return taken
+
+    def at_end(self) -> Reading[bool]:
+        while not self._text and not self._ended:
+            yield
+        return not self._text
+
+    def peek(self, *literals: str) -> Reading[str | None]:
+        """The literal that comes next, if one does."""
+        while True:
+            for literal in literals:
+                if self._text.startswith(literal):
+                    return literal
+            if self._ended or not any(literal.startswith(self._text) for literal in literals):
+                return None
+            yield
+
+    def accept(self, *literals: str) -> Reading[str | None]:
+        """The same, and consume it."""
+        literal = yield from self.peek(*literals)
+        return literal and self._take(len(literal), self.hold)
+
+    def symbol(self, *literals: str) -> Reading[str | None]:
+        """The same, after any whitespace."""
+        yield from self.spaces()
+        return (yield from self.accept(*literals))
+
+    def spaces(self) -> Reading[str]:
+        return self._span(_SPACES)
+
+    def name(self) -> Reading[str]:
+        return self._span(_NAME)
+
+    def _span(self, characters: re.Pattern[str]) -> Reading[str]:
+        span = ""
+        while not (yield from self.at_end()):
+            span += self._take(_length(characters, self._text), self.hold)
+            if self._text:
+                break
+        return span
+
+    def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
+        """Pass text on up to the first marker, which stays unread, or else to the end."""
+        initials = re.compile(
+            f"[^{re.escape(''.join(m[0] for m in markers))}]*" if markers else "(?s).*"
+        )
+        while not (yield from self.at_end()):
+            self._take(_length(initials, self._text), sink)
+            if self._text:
+                if marker := (yield from self.peek(*markers)):
+                    return marker
+                self._take(1, sink)
+        return None
+
+    def json(self, sink: Sink) -> Reading[bool]:
+        """Pass on the object, array or string that comes next, as written. Did it close?"""
+        depth, in_string = 0, False
+        if not (yield from self.peek("{", "[", '"')):
+            return False
+        while not (yield from self.at_end()):
+            self._take(_length(_IN_STRING if in_string else _BETWEEN_STRINGS, self._text), sink)
+            if self._text == "\\" and not self._ended:
+                yield  # for the character that it escapes
+            elif self._text.startswith("<"):
+                break  # a closing tag came early
+            elif self._text:
+                character = self._take(1, sink)
+                in_string ^= character == '"'
+                depth += (character in "{[") - (character in "}]")
+                if depth == 0 and not in_string:
+                    return True
+        return False
+
+
+def _length(run: re.Pattern[str], text: str) -> int:
+    match = run.match(text)
+    return match.end() if match else 0

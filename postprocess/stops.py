@@ -1,0 +1,41 @@
+"""Finds stop strings across tokens, holding back text that may be the start of one."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class Stops:
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._strings = sorted(set(strings) - {""})
+        self._initials = {string[0] for string in self._strings}
+        self._held = ""
+
+    def push(self, new: str, *, armed: bool, last: bool) -> tuple[str, str | None]:
+        """The text that is safe to show, and the stop string that follows it, if one does.
+
+        A string that completes while not `armed` is ordinary text.
+        """
+        text = self._held + new
+        if self._initials.isdisjoint(text):
+            return text, None
+        if armed:
+            matches = [
+                (start + len(string), start, string)
+                for string in self._strings
+                if (start := text.find(string, max(0, len(self._held) - len(string) + 1))) >= 0
+            ]
+            if matches:
+                _, start, string = min(matches)  # the first to complete, and of those the longest
+                return text[:start], string
+        cut = len(text) if last else self._start_of_partial_match(text)
+        self._held = text[cut:]
+        return text[:cut], None
+
+    def _start_of_partial_match(self, text: str) -> int:
+        for start, character in enumerate(text):
+            if character in self._initials:
+                tail = text[start:]
+                place = bisect_left(self._strings, tail)
+                if place < len(self._strings) and self._strings[place].startswith(tail):
+                    return start
+        return len(text)
