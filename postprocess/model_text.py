@@ -2,7 +2,8 @@
 
 from postprocess.conversation import Conversation
 from postprocess.formats import pick_formats
-from postprocess.grammars.lark import Guidance
+from postprocess.grammars.checker import Checker
+from postprocess.grammars.lark import Markers
 from postprocess.templates import Template, find_templates
 from postprocess.tokenizer import Tokenizer
 from protocol.checkpoint import end_token_ids, locate, read_json
@@ -28,11 +29,7 @@ class ModelText:
         own_end = tokenizer.added_ids.get(tokenizer.named_tokens.get("eos_token", ""), -1)
         ends = sorted(end for end in end_token_ids(model_folder) | {own_end} if 0 <= end < size)
         self.vocabulary = Vocabulary(size, tuple(ends), tokenizer.serialize())
-        self.guidance: Guidance | None
-        try:
-            self.guidance = Guidance(tokenizer, self.vocabulary)
-        except ValueError:  # llguidance takes fewer tokenizers than we do
-            self.guidance = None
+        self.markers, self.checker = Markers(tokenizer), Checker(self.vocabulary)
 
         config = read_json(model_folder, "config.json")
         sources = find_templates(settings.chat_template, folder, tokenizer.config, config)
@@ -43,9 +40,10 @@ class ModelText:
             if name in sources
         }
         self.conversation = conversations.get("default")
-        self.tool_conversation = conversations.get("tool_use", self.conversation)
         self.formats = pick_formats(
             settings,
             source="".join(each.template.source for each in conversations.values()),
             sample="".join(each.can.sample for each in conversations.values()),
         )
+        for_tools = conversations.get("tool_use") if self.formats.template_agrees else None
+        self.tool_conversation = for_tools or self.conversation

@@ -89,12 +89,9 @@ class _Preparation:
             reasoning=self.reasoning_state(model),
             constrained=request.constraint is not None,
         )
-        enforced = (
-            chat and tools and (chat.tool_choice == "required" or any(t.strict for t in tools))
-        )
         parsed = chat and (tools or parsing.reasoning != "no")
         self.reply.plan = Plan(
-            grammar=self.grammar(model, parsing) if request.constraint or enforced else None,
+            grammar=self.grammar(model, parsing, tools),
             bad_word_ids=self.bad_word_ids(model),
             thinking=self.thinking(model, parsing),
             parsing=msgspec.to_builtins(parsing) if parsed else None,
@@ -199,14 +196,16 @@ class _Preparation:
         start_ids, end_ids = (tuple(model.tokenizer.encode(tag)) for tag in (tags.start, end))
         return Thinking(start_ids, end_ids, open=parsing.reasoning == "open")
 
-    def grammar(self, model: ModelText, parsing: Parsing) -> str | None:
-        constraint = self.request.constraint
-        if model.guidance is None:
-            param = constraint.param if constraint else "tools"
-            self.refuse(param, "requires a tokenizer that can spell every byte, unlike this one")
+    def grammar(self, model: ModelText, parsing: Parsing, tools: list[Tool]) -> str | None:
+        chat, constraint = self.request.chat, self.request.constraint
+        required = bool(chat and tools and chat.tool_choice == "required")
+        if not (constraint or required or any(tool.strict for tool in tools)):
             return None
-        builder = AnswerGrammar(model.guidance, self.reply.problems, self.reply.ignored)
-        return builder.build(constraint, self.request.chat, model.formats, parsing)
+        builder = AnswerGrammar(model, parsing)
+        grammar = builder.build(constraint, tools, required)
+        self.reply.problems += builder.problems
+        self.reply.ignored += builder.ignored
+        return grammar
 
     def bad_word_ids(self, model: ModelText) -> tuple[tuple[int, ...], ...]:
         words = self.params.bad_words

@@ -55,7 +55,11 @@ class TextService:
         )
 
     def describe(self) -> TextInfo:
-        return TextInfo(address=self._inbox.address, has_plugins=bool(self._plugins))
+        return TextInfo(
+            address=self._inbox.address,
+            has_plugins=bool(self._plugins),
+            has_template=bool(self._model and self._model.conversation),
+        )
 
     def vocabulary(self) -> Vocabulary | None:
         return self._model.vocabulary if self._model else None
@@ -74,8 +78,10 @@ class TextService:
                     self._handle(message)
         finally:
             self.close()
-            self._calls.shutdown(wait=False, cancel_futures=True)
+            self._calls.shutdown(cancel_futures=True)
             self._inbox.close()
+            if self._model:
+                self._model.checker.close()
 
     def close(self) -> None:
         self._closed = True

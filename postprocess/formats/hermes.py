@@ -11,7 +11,7 @@ def read_calls(reader: Reader) -> Reading[None]:
 
 
 HERMES = ToolFormat(
-    sign=r"<tool_call>\s*\{",
+    sign=r'<tool_call>\s*\{"name"',
     openers=("<tool_call>",),
     markers=("</tool_call>",),
     read_calls=read_calls,

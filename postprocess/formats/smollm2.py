@@ -5,5 +5,9 @@ from dataclasses import replace
 from postprocess.formats.hermes import HERMES
 
 SMOLLM2 = replace(
-    HERMES, sign="named SmolLM", before="<tool_call>[", between=", ", after="]</tool_call>"
+    HERMES,
+    sign="named SmolLM, trained by Hugging Face<",
+    before="<tool_call>[",
+    between=", ",
+    after="]</tool_call>",
 )

@@ -1,6 +1,6 @@
 """Each kind of structured output as a Lark expression."""
 
-from postprocess.grammars.lark import GrammarError, Lark, check_size, quoted
+from postprocess.grammars.lark import GrammarError, Lark
 from postprocess.grammars.schema import WHITESPACE, JsonStyle, json_schema, parsed
 from postprocess.grammars.structural_tag import structural_tag
 from protocol.request import Constraint
@@ -25,8 +25,7 @@ def constrained(lark: Lark, constraint: Constraint) -> str:
         case "choice":
             if not value:
                 raise GrammarError("it needs at least one string")
-            check_size(sum(map(len, value)) + len(value))
-            return lark.terminal(" | ".join(map(quoted, value)))
+            return lark.choice(value)
         case "grammar":
             return lark.grammar(value)
         case "structural_tag":

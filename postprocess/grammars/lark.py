@@ -1,21 +1,16 @@
-"""Builds one llguidance grammar out of Lark expressions, and checks it on the real vocabulary."""
+"""Builds one llguidance grammar out of Lark expressions and clients' own grammars."""
 
 import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance import LLMatcher
 
 from postprocess.tokenizer import Tokenizer
-from protocol.messages import Vocabulary
 
 MAX_GRAMMAR_CHARACTERS = 2**19
 ANY_TEXT = "/(?s:.*)/"
-_ANY_BYTES = '(~"a" | "a")'  # only a negation matches broken UTF-8
-_LIMITS = LLParserLimits(verbose_errors=False)
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
-_SOURCE_EXCERPT = re.compile(r"\n *\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)
 
 
 class GrammarError(ValueError):
@@ -32,33 +27,28 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-class Guidance:
-    """A model's vocabulary as llguidance sees it."""
+class Markers:
+    """The tokens that llguidance matches by id and never as text: special ones, and `<tags>`."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
-        self.end_token_ids = vocabulary.end_token_ids
-        self.tokens = LLTokenizer(
-            vocabulary.guidance, n_vocab=vocabulary.size, eos_token=list(self.end_token_ids) or None
-        )
-        # Tokens that no text in a grammar matches: they must be named by id.
-        self.markers = {
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.ids = {
             text: token_id
             for text, token_id in tokenizer.added_ids.items()
-            if self.tokens.is_special_token(token_id)
+            if token_id in tokenizer.special_ids or (text[0], text[-1]) == ("<", ">")
         }
-        longest_first = sorted(self.markers, key=len, reverse=True)
-        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        longest_first = sorted(self.ids, key=len, reverse=True)
+        self.pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def split(self, text: str) -> list[str]:
-        """Into marker tokens and the text between them."""
-        return [part for part in self._marker.split(text) if part]
+        """Into markers and the text between them."""
+        return [part for part in self.pattern.split(text) if part]
 
 
 class Lark:
     """A grammar under construction. Methods return expressions for use in its rules."""
 
-    def __init__(self, guidance: Guidance) -> None:
-        self._guidance = guidance
+    def __init__(self, markers: Markers) -> None:
+        self._markers = markers
         self._rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
 
@@ -67,68 +57,48 @@ class Lark:
         self._rules.append(f"{name}{options}: {body}")
         return name
 
-    def terminal(self, body: str) -> str:
-        """A regular expression, which the lexer matches without the parser."""
-        name = f"TERMINAL_{len(self._rules)}"
-        self._rules.append(f"{name}: {body}")
-        return name
-
     def part(self, **source: Any) -> str:
         """A grammar with names, options and a `$ref` root of its own."""
         self._parts.append({"name": f"part_{len(self._parts)}", **source})
         return f"@{self._parts[-1]['name']}"
 
     def grammar(self, source: str) -> str:
-        """A client's own, in GBNF or Lark."""
+        """In GBNF or Lark."""
         check_size(len(source))
-        if _GBNF_RULE.search(source):
-            try:
-                source = gbnf_to_lark(source)
-            except Exception as error:  # the converter raises bare exceptions
-                raise GrammarError(f"as GBNF: {_brief(str(error))}") from error
-        return self.part(lark_grammar=source)
+        return self.part(**{"gbnf" if _GBNF_RULE.search(source) else "lark_grammar": source})
 
     def regex(self, pattern: str) -> str:
         check_size(len(pattern))
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise GrammarError("it ends in a backslash that escapes nothing")
         (wrapped,) = json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"]
         return self.part(lark_grammar=wrapped["lark_grammar"])
 
+    def choice(self, strings: list[str]) -> str:
+        """As one terminal, since the parser takes only so many alternatives."""
+        check_size(sum(map(len, strings)) + len(strings))
+        return self.part(lark_grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, strings))}")
+
     def markup(self, text: str) -> str:
         """This text, with the model's marker tokens where it spells them."""
-        markers = self._guidance.markers
-        parts = self._guidance.split(text)
-        return " ".join(f"<[{markers[p]}]>" if p in markers else quoted(p) for p in parts) or '""'
+        ids, parts = self._markers.ids, self._markers.split(text)
+        return (
+            " ".join(f"<[{ids[part]}]>" if part in ids else quoted(part) for part in parts) or '""'
+        )
 
     def text_until(self, end: str) -> str:
         """Free text, and then `end`."""
-        first, *rest = self._guidance.split(end)
+        first, *rest = self._markers.split(end)
         lead = self.rule(f"{ANY_TEXT} {quoted(first)}", "[lazy]")
-        if first in self._guidance.markers:  # the model may also spell it out
+        if first in self._markers.ids:  # spelt out or as its token, a reader sees the same
             lead = f"({lead} | {ANY_TEXT} {self.markup(first)})"
         return f"{lead} {self.markup(''.join(rest))}"
 
-    def tokens_until(self, end: str) -> str:
-        """The same, but `end` may come after any token, even one that splits a character."""
-        marker = self._guidance.markers.get(self._guidance.split(end)[0])
-        if marker is None:
-            return self.rule(f"{_ANY_BYTES} {quoted(end)}", "[lazy]")
-        excluded = ",".join(map(str, sorted({marker, *self._guidance.end_token_ids})))
-        return f"<[^{excluded}]>* {self.markup(end)}"
-
-    def build(self, start: str) -> tuple[str, list[str]]:
-        """The grammar, and what it had to leave unenforced. Compiling releases the GIL."""
-        main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        grammar = json.dumps({"grammars": [main, *self._parts]}, ensure_ascii=False)
-        check_size(len(grammar))
-        matcher = LLMatcher(self._guidance.tokens, grammar, log_level=0, limits=_LIMITS)
-        warnings = matcher.get_grammar_warnings()
-        matcher.compute_bitmask()  # some limits, and a grammar that matches nothing, show only now
-        if matcher.is_error():
-            cause = _brief(_SOURCE_EXCERPT.sub("", matcher.get_error()))
-            raise GrammarError(cause.replace("NoExtensionBias", "no output can match it"))
-        return grammar, warnings
-
-
-def _brief(message: str) -> str:
-    line = " ".join(message.split())
-    return line if len(line) < 400 else f"{line[:200]} ... {line[-200:]}"
+    def finish(self, start: str) -> list[dict[str, Any]]:
+        parts = json.dumps(self._parts, ensure_ascii=False)
+        check_size(len(parts) + sum(map(len, self._rules)))
+        # llguidance tokenizes text that a grammar forces. Were that to spell a marker, it would
+        # force the marker's token and then reject it.
+        options = {"no_forcing": bool(self._markers.pattern.search(parts.replace("\\", "")))}
+        lines = [f"%llguidance {json.dumps(options)}", f"start: {start}", *self._rules]
+        return [{"name": "main", "lark_grammar": "\n".join(lines)}, *self._parts]
