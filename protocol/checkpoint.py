@@ -17,8 +17,10 @@ def locate(name: str, revision: str | None = None, *, weights: bool = False) -> 
     from huggingface_hub import snapshot_download
 
     patterns = TEXT_FILES + WEIGHT_FILES if weights else TEXT_FILES
+    # Subfolders hold other formats of the same weights, with configs of their own.
+    others = ["*/*.json", "*/*.safetensors"]
     return Path(
-        snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=others)
     )
 
 

@@ -36,6 +36,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     settings: ModelSettings
     network: Network
     router_address: str
+    folder: str = "."  # where `baton serve` was run: relative paths and plug-ins are found there
 
 
 class Rank(Struct, frozen=True):
@@ -70,6 +71,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
 class TextInfo(Struct, frozen=True, kw_only=True):
     address: str
     has_plugins: bool
+    has_template: bool = False
 
 
 class Attempt(Struct, frozen=True, kw_only=True):

@@ -116,7 +116,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     host: Annotated[str, _about("The address to listen on.", min_length=1)] = "127.0.0.1"
     port: Annotated[int, _about("The port; 0 takes a free one.", ge=0, le=65535)] = 8000
     api_key: Annotated[
-        tuple[str, ...], _about("Keys that clients must send; also `BATON_API_KEY`, `VLLM_API_KEY`.")
+        tuple[str, ...],
+        _about("Keys that clients must send; also `BATON_API_KEY`, `VLLM_API_KEY`."),
     ] = ()
     public_metrics: Annotated[bool, _about("Serve `/metrics` without a key.")] = False
     ssl_keyfile: Annotated[str | None, _about("The TLS private key, in PEM.")] = None

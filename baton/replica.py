@@ -1,0 +1,91 @@
+"""The actors that fill one place in a pool: placed, called and ended together."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from postprocess.actor import Postprocess
+from workers.actor import Worker, actor_name
+
+CONCURRENCY = 8  # `run` never returns; metadata calls and arriving blocks need threads beside it
+
+
+async def in_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    """As `asyncio.to_thread`, but work that never ends does not hold up the exit."""
+    result: Future[Any] = Future()
+    result.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            result.set_result(function(*arguments))
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+class RayReplica:
+    def __init__(self, actors: list[Any], group: PlacementGroup | None = None) -> None:
+        self._actors, self._group = actors, group
+        self.size = len(actors)
+
+    @classmethod
+    def postprocess(cls) -> "RayReplica":
+        options = {"num_cpus": 0, "max_concurrency": CONCURRENCY, "scheduling_strategy": "SPREAD"}
+        return cls([ray.remote(Postprocess).options(**options).remote()])
+
+    @classmethod
+    def worker(cls, number: int, ranks: int, bundle: dict[str, float]) -> "RayReplica":
+        """Replicas spread over the nodes; the ranks of one are packed."""
+        # A bundle cannot be empty, and on a private Ray a CPU rank asks for nothing.
+        group = ray.util.placement_group([bundle or {"memory": 1}] * ranks) if ranks > 1 else None
+        actors = []
+        for rank in range(ranks):
+            options = {
+                "name": None if rank else actor_name(number),
+                "num_cpus": bundle.get("CPU", 0),
+                "num_gpus": bundle.get("GPU", 0),
+                "max_concurrency": CONCURRENCY,
+                "scheduling_strategy": (
+                    PlacementGroupSchedulingStrategy(group, rank) if group else "SPREAD"
+                ),
+            }
+            actors.append(ray.remote(Worker).options(**options).remote())
+        return cls(actors, group)
+
+    async def call(self, method: str, *arguments: Any, rank: int = 0) -> Any:
+        try:
+            return await getattr(self._actors[rank], method).remote(*arguments)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+
+    def end(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+
+
+class LocalReplica:
+    """The text service on threads of this process, for `num_postprocess_workers: 0`."""
+
+    size = 1
+
+    def __init__(self) -> None:
+        self._shell = Postprocess()
+
+    async def call(self, method: str, *arguments: Any, rank: int = 0) -> Any:
+        return await in_thread(getattr(self._shell, method), *arguments)
+
+    def end(self) -> None:
+        self._shell.close()
+
+
+Replica = RayReplica | LocalReplica

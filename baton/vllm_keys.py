@@ -1,0 +1,58 @@
+"""vLLM's settings that are not Baton's, so that its config files carry over or fail by name."""
+
+ALIASES = {
+    "data_parallel_size": "num_workers",
+    "dp": "num_workers",
+    "tp": "tensor_parallel_size",
+    "q": "quantization",
+}
+
+# These cannot change an answer: they are accepted, with a warning.
+HARMLESS_SWITCHES = (
+    "async_scheduling",
+    "disable_custom_all_reduce",
+    "disable_log_requests",
+    "disable_log_stats",
+    "disable_uvicorn_access_log",
+    "enable_auto_tool_choice",
+    "enable_chunked_prefill",
+    "enable_log_requests",
+    "enable_prompt_tokens_details",
+    "enable_request_id_headers",
+    "enforce_eager",
+    "trust_remote_code",
+)
+HARMLESS = (
+    "block_size",
+    "compilation_config",
+    "distributed_executor_backend",
+    "guided_decoding_backend",
+    "max_log_len",
+    "scheduling_policy",
+    "swap_space",
+    "uvicorn_log_level",
+)
+
+_REASONS = {
+    "LoRA adapters are not served; merge them into the weights": (
+        "enable_lora lora_modules max_loras max_lora_rank max_cpu_loras"
+    ),
+    "only text is served": "limit_mm_per_prompt mm_processor_kwargs allowed_local_media_path",
+    "use num_workers or tensor_parallel_size": "pipeline_parallel_size enable_expert_parallel",
+    "use spec_tokens": "speculative_config",
+    "use num_prefill_workers": "kv_transfer_config",
+    "use kv_cache_memory_bytes": "num_gpu_blocks_override cpu_offload_gb",
+    "the backend chooses the cache's type": "kv_cache_dtype",
+    "edit config.json in a copy of the model": "hf_overrides rope_scaling rope_theta",
+    "point generation_config at a folder that holds the file": "override_generation_config",
+    "give each request its seed": "seed",
+    "set HF_HUB_CACHE": "download_dir",
+    "set HF_TOKEN": "hf_token",
+    "weights are read from safetensors, and tokenizers from tokenizer.json": (
+        "load_format config_format tokenizer_mode tokenizer_revision"
+    ),
+    "only generation is served": "task runner convert",
+    "set it on each request": "return_tokens_as_token_ids structured_outputs_config",
+    "put a proxy in front": "root_path middleware ssl_ca_certs uds",
+}
+LACKING = {key: reason for reason, keys in _REASONS.items() for key in keys.split()}

@@ -1,0 +1,26 @@
+"""The Ray actor around the text service. With no such actors, the router's process holds one."""
+
+from protocol.messages import Launch, TextInfo, Vocabulary
+from protocol.shell import Shell
+
+
+class Postprocess(Shell):
+    def load(self, launch: Launch) -> TextInfo:
+        launch = self.settle(launch)
+        from postprocess.service import TextService
+
+        self._service = TextService(launch)
+        return self._service.describe()
+
+    def vocabulary(self) -> Vocabulary | None:
+        return self._service.vocabulary()
+
+    def vocab_size(self) -> int | None:
+        return self._service.vocab_size()
+
+    def run(self) -> None:
+        self._service.run()
+
+    def close(self) -> None:
+        if hasattr(self, "_service"):
+            self._service.close()

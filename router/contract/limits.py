@@ -1,0 +1,12 @@
+"""Limits on one request. Each is above real use, and keeps the cost of a bad request small."""
+
+MAX_DEPTH = 64  # of arrays and objects, in any field
+MAX_BRACKETS = 2**20  # `[` and `{` in a body: each costs about 100 bytes once decoded
+MAX_CHOICES = 128
+MAX_SEQUENCES = 2048  # prompts x n
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 4096
+MAX_BAD_WORDS = 1024
+MAX_LOGPROB_ENTRIES = 2**22  # logprobs x tokens, over all sequences

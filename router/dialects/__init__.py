@@ -1,0 +1,8 @@
+"""The table of POST routes. With each route's `fields`, it is the whole field table."""
+
+from router.dialects.chat import ChatCompletions
+from router.dialects.completions import Completions
+from router.dialects.tokenize import Detokenizer, Tokenize
+from router.exchange import Route
+
+ROUTES: tuple[type[Route], ...] = (ChatCompletions, Completions, Tokenize, Detokenizer)

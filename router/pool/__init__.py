@@ -1,0 +1,1 @@
+"""One model's actors as the router sees them, and the requests in flight on them."""

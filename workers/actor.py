@@ -1,0 +1,42 @@
+"""The Ray actor around one rank of a worker."""
+
+import os
+from typing import TYPE_CHECKING
+
+import ray
+
+from protocol.messages import Launch, Rank, Vocabulary, WorkerInfo
+from protocol.shell import Shell
+
+if TYPE_CHECKING:
+    import numpy as np
+
+TRANSFER_SECONDS = 20
+
+
+def actor_name(number: int) -> str:
+    return f"worker-{number}"
+
+
+def ship(target: int, hashes: list[bytes], data: "np.ndarray") -> None:
+    """Ray moves a large argument by shared memory on a node, and node to node between them."""
+    received = ray.get_actor(actor_name(target)).receive_blocks.remote(hashes, data)
+    ray.get(received, timeout=TRANSFER_SECONDS)
+
+
+class Worker(Shell):
+    def load(self, launch: Launch, rank: Rank) -> None:
+        launch = self.settle(launch)
+        os.environ["OMP_NUM_THREADS"] = str(launch.settings.threads_per_worker)
+        from workers.service import WorkerService
+
+        self._service = WorkerService(launch, rank, ship)
+
+    def start(self, vocabulary: Vocabulary | None) -> WorkerInfo:
+        return self._service.start(vocabulary)
+
+    def run(self) -> None:
+        self._service.run()
+
+    def receive_blocks(self, hashes: list[bytes], data: "np.ndarray") -> None:
+        self._service.receive_blocks(hashes, data)
