@@ -8,6 +8,7 @@ from workers.engine.sequence import Sequence
 MATCH_LENGTHS = (8, 3)  # suffixes to look for, the most telling first
 MIN_ODDS = 0.4  # of a draft token being kept; below this its row costs more than it saves
 MEMORY = 0.9  # the weight of the record so far, each time that a guess is judged
+RECENT = 64  # nobody asks for guesses under load; afterwards only so many are judged
 
 
 class Lookup:
@@ -24,7 +25,11 @@ class Lookup:
         self._right = self._judged = 0.0
 
     def guess(self, limit: int) -> list[int]:
-        for token in self._tokens[len(self._text) :]:
+        unseen = self._tokens[len(self._text) :]
+        if len(unseen) > RECENT:
+            self._text += "".join(map(chr, unseen[:-RECENT]))
+            self._source = self._search()
+        for token in unseen[-RECENT:]:
             self._follow(token)
         if self._source is None:
             return []

@@ -3,8 +3,8 @@
 With `overlap`, a step's tokens are read only once the next forward pass has been launched, which
 takes them straight from the device. So the host's work hides behind the GPU's:
 
-    host     schedule 2, launch 2 │ read 1, update │ queue draws 2 │ schedule 3, launch 3
-    device   forward 1, draws 1   │ forward 2                      │ forward 2     │ draws 2, forward 3
+    host     schedule 2, launch forward 2 │ read 1, update, queue draws 2 │ schedule 3, launch ...
+    device   forward 1, draws 1           │ forward 2 ...                 │ ... forward 2, draws 2
 
 The draws of a step are queued after the update, so grammars, penalties and plug-ins see every
 token. A step with drafts is read at once, since its outcome decides what the next one holds.

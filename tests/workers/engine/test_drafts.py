@@ -1,0 +1,63 @@
+import random
+
+from protocol.request import Plan
+from tests.workers.engine.driver import attempt, lark, tiny_engine, tiny_vocabulary
+from workers.engine.drafts import Lookup
+
+
+def follow(prompt, output):
+    """Steps taken and draft rows wasted, when `output` is what gets drawn."""
+    tokens, steps, wasted = list(prompt), 0, 0
+    lookup = Lookup(tokens)
+    while rest := output[len(tokens) - len(prompt) :]:
+        guess = lookup.guess(7)
+        kept = next((i for i, token in enumerate(guess) if [token] != rest[i : i + 1]), len(guess))
+        tokens += rest[: kept + 1]
+        steps, wasted = steps + 1, wasted + len(guess) - kept
+    return steps, wasted
+
+
+def count_steps(engine, *attempts):
+    for each in attempts:
+        engine.add(each)
+    steps = 0
+    while not engine.idle:
+        steps += bool(engine.step())
+    return steps
+
+
+def test_an_edited_copy_takes_few_steps():
+    text = random.Random(0).choices(range(200_000), k=400)
+    edited = [7 if i % 80 == 79 else token for i, token in enumerate(text)]
+    steps, _ = follow(text, edited)
+    assert steps < len(text) / 4
+
+
+def test_chance_matches_stop_being_drafted_until_the_text_really_repeats():
+    rng = random.Random(0)
+    prompt, noise = rng.choices(range(12), k=3000), rng.choices(range(12), k=1000)
+    steps, wasted = follow(prompt, noise)
+    assert wasted < 0.03 * steps
+    assert follow(prompt, noise + prompt[:400])[0] - steps < 100
+
+
+def test_lookup_catches_up_after_a_long_pause():
+    tokens = list(range(500))
+    lookup = Lookup(tokens)
+    tokens += range(300)
+    assert lookup.guess(3) == [300, 301, 302]
+
+
+def test_drafts_save_steps_alone_and_are_dropped_under_load():
+    def looping():
+        return attempt(max_tokens=60, logit_bias={9: 100})
+
+    assert count_steps(tiny_engine(spec_tokens=0), looping()) == 60
+    assert count_steps(tiny_engine(), looping()) < 20
+    assert count_steps(tiny_engine(overlap=True), looping()) < 20
+    assert count_steps(tiny_engine(), *(looping() for _ in range(8))) == 60
+
+
+def test_tokens_that_a_grammar_forces_are_drafts():
+    forced = attempt(max_tokens=40, plan=Plan(grammar=lark('start: "0123456789ABCDEFGHIJKLMN"')))
+    assert count_steps(tiny_engine(vocabulary=tiny_vocabulary()), forced) <= 5

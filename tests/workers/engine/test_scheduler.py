@@ -1,0 +1,163 @@
+"""The scheduler against a model of the KV cache, in which a slot holds its token's whole prefix."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from protocol.messages import Attempt
+from protocol.request import Params
+from workers.engine.block_pool import BlockPool
+from workers.engine.pace import ATTENTION_PARITY, MIN_CHUNK
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Group
+
+BLOCK = 4
+
+
+class Bench:
+    def __init__(self, num_blocks=64, max_num_seqs=8, caching=True):
+        self.pool = BlockPool(num_blocks)
+        self.scheduler = Scheduler(self.pool, BLOCK, max_num_seqs, caching)
+        self.slots = {}
+
+    def add(self, prompt, n=1, max_tokens=4, **params):
+        params = Params(n=n, max_tokens=max_tokens, **params)
+        choices = {index: [] for index in range(n)}
+        attempt = Attempt(number=0, prompt=list(prompt), params=params, choices=choices)
+        group = Group(attempt, self.pool.num_blocks * BLOCK)
+        self.scheduler.add(group)
+        return group.sequences[0]
+
+    def finish(self, sequence):
+        self.scheduler.remove(sequence)
+        del sequence.group.sequences[sequence.index]
+
+    def step(self, *budget):
+        chunks = self.scheduler.schedule(*budget)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            for at in range(chunk.end):
+                slot = (sequence.blocks[at // BLOCK], at % BLOCK)
+                content = (sequence.group.salt, sequence.tokens[: at + 1])
+                if at < chunk.start:
+                    assert self.slots[slot] == content
+                else:
+                    assert self.pool.holders[slot[0]] == 1
+                    self.slots[slot] = content
+        self.scheduler.advance(chunks)
+        for sequence in [chunk.sequence for chunk in chunks if not chunk.sequence.num_pending]:
+            sequence.tokens.append(sum(sequence.tokens) % 2)
+            sequence.num_known += 1
+            if sequence.num_known >= sequence.group.max_len:
+                self.finish(sequence)
+        return [(chunk.sequence, chunk.end - chunk.start) for chunk in chunks]
+
+    def drain(self):
+        while self.scheduler.running or self.scheduler.waiting:
+            assert self.step(100)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_reads_only_right_slots_stays_in_bounds_and_ends(seed):
+    rng = random.Random(seed)
+    bench = Bench(rng.randint(8, 20), rng.randint(1, 6), caching=rng.random() < 0.7)
+    scheduler, stem = bench.scheduler, rng.choices((0, 1), k=20)
+    for _ in range(150):
+        if rng.random() < 0.25:
+            prompt = stem[: rng.randint(0, 20)] + rng.choices((0, 1), k=rng.randint(1, 8))
+            extra = {"priority": rng.randint(0, 2), "cache_salt": rng.choice("aab")}
+            bench.add(prompt, rng.randint(1, 3), rng.randint(1, 20), **extra)
+        everyone = scheduler.running + scheduler.waiting
+        if everyone and rng.random() < 0.1:
+            bench.finish(rng.choice(everyone))
+        busy, budget = bool(scheduler.running or scheduler.waiting), rng.randint(1, 30)
+        counts = [count for _, count in bench.step(budget, rng.uniform(1, 40))]
+
+        assert bool(counts) == busy and all(counts) and sum(counts) <= budget
+        assert len(scheduler.running) <= scheduler.max_num_seqs
+        assert not any(sequence.blocks for sequence in scheduler.waiting)
+        held = [block for sequence in scheduler.running for block in sequence.blocks]
+        assert bench.pool.holders == [held.count(b) for b in range(bench.pool.num_blocks)]
+    bench.drain()
+    assert bench.pool.num_free == bench.pool.num_blocks
+
+
+def test_streams_come_before_a_long_prompt():
+    bench = Bench()
+    stream = bench.add([1], max_tokens=50, priority=5)
+    bench.step(10)
+    long = bench.add(range(100))
+    assert bench.step(10) == [(stream, 1), (long, 9)]
+    assert bench.step(1000, 30) == [(stream, 1), (long, 29)]
+    assert bench.step(1000, 0.1) == [(stream, 1), (long, MIN_CHUNK)]
+
+
+def test_chunks_shrink_deep_in_a_context():
+    bench = Bench(num_blocks=2000)
+    long = bench.add(range(ATTENTION_PARITY + 500))
+    bench.scheduler.advance(bench.scheduler.schedule(ATTENTION_PARITY))
+    [chunk] = bench.scheduler.schedule(1000, 100)
+    assert (chunk.sequence, chunk.end - chunk.start) == (long, 50)
+
+
+def test_a_hit_leaves_the_last_token_and_respects_the_salt():
+    bench, cached = Bench(), []
+    for salt in ("", "", "other"):
+        sequence = bench.add(range(3 * BLOCK), cache_salt=salt)
+        bench.drain()
+        cached.append(sequence.group.report.cached_tokens)
+    assert cached == [0, 2 * BLOCK, 0]
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("max_num_seqs", [1, 8])
+def test_choices_compute_their_prompt_once(caching, max_num_seqs):
+    bench = Bench(caching=caching, max_num_seqs=max_num_seqs)
+    bench.add(range(10 * BLOCK + 1), n=5, max_tokens=1)
+    bench.drain()
+    assert bench.scheduler.totals.computed_tokens == 10 * BLOCK + 5
+    again = bench.add(range(10 * BLOCK + 1))
+    bench.drain()
+    assert again.group.report.cached_tokens == (10 * BLOCK if caching else 0)
+
+
+def test_requests_that_arrive_together_share_their_prefix():
+    bench = Bench()
+    for last in range(4):
+        bench.add([*range(5 * BLOCK), last], max_tokens=1)
+    bench.drain()
+    assert bench.scheduler.totals.computed_tokens == 5 * BLOCK + 4
+
+
+def test_priority_takes_a_seat_and_equals_wait_their_turn():
+    bench = Bench(max_num_seqs=1)
+    first = bench.add([1], max_tokens=9)
+    bench.step(10)
+    bench.add([2])
+    assert bench.step(10) == [(first, 1)]
+    urgent = bench.add([3], max_tokens=1, priority=-1)
+    assert bench.step(10) == [(urgent, 1)]
+    assert bench.step(10) == [(first, 3)]
+
+
+def test_the_latest_arrival_is_preempted():
+    bench = Bench(num_blocks=4)
+    first, second = bench.add([1], max_tokens=15), bench.add([2], max_tokens=15)
+    while not bench.scheduler.totals.preemptions:
+        bench.step(10)
+    assert (bench.scheduler.running, bench.scheduler.waiting) == ([first], [second])
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        ("workers.engine.scheduler", "torch"),
+        ("baton.plugins", "torch"),
+        ("workers.engine.engine", "zmq llguidance ray tokenizers huggingface_hub"),
+    ],
+)
+def test_imports_stay_light(module, absent):
+    code = f"import sys, {module}; print(*sys.modules.keys() & {absent.split()})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
