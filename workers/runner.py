@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from protocol.checkpoint import end_token_ids, read_json
@@ -26,7 +27,8 @@ from workers.parallel import Group
 ALONE = Rank()
 STEP_TOKENS = {"cpu": 2048, "cuda": 8192}
 SAMPLER_COPIES = 4  # of a step's logits: themselves, processed, logprobs and scratch
-GRAPH_RESERVE = 2**29  # beyond their activations
+DRAFT_ROWS = 64  # the most rows of logits in a step that checks drafts
+GRAPH_RESERVE = 2**29  # for CUDA graphs and their activations
 
 
 class Call(IntEnum):
@@ -70,11 +72,11 @@ class Runner:
         rank: Rank,
     ) -> None:
         family: type[Decoder] = resolve_name(check_architecture(config))
-        if settings.device == "cuda" and not torch.cuda.is_available():
-            raise StartupError("device is cuda, but this build of torch finds no GPU.")
         dtype = tensors.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-        self.settings = settings
         self.backend = backend = create_backend(settings, dtype)
+        self.settings = replace(settings, device=backend.device.type)
+        if backend.device.type == "cuda" and not torch.cuda.is_available():
+            raise StartupError("device is cuda, but this build of torch finds no GPU.")
         if backend.name == "reference" and settings.threads_per_worker:
             torch.set_num_threads(settings.threads_per_worker)
         self.max_batched_tokens = (
@@ -116,7 +118,8 @@ class Runner:
 
     def _free_bytes(self) -> int:
         if self.backend.device.type == "cuda":
-            return torch.cuda.mem_get_info()[0]
+            cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            return torch.cuda.mem_get_info()[0] + cached
         return memory.host_available() - memory.HOST_RESERVE
 
     def _plan_cache(self) -> memory.CachePlan:
@@ -133,7 +136,7 @@ class Runner:
     def _gpu_room(self, length: int) -> int:
         """What is left for the cache, after running the largest step that can come."""
         tokens, block_size = self.max_batched_tokens, self.backend.block_size
-        rows = min(self.settings.max_num_seqs * (1 + self.settings.spec_tokens), tokens)
+        rows = min(max(self.settings.max_num_seqs, DRAFT_ROWS), tokens)
         batch = _largest_batch(tokens, length, block_size, self.backend.device)
         self.model.allocate(batch.block_tables.shape[1], length)
         torch.cuda.reset_peak_memory_stats()
@@ -164,7 +167,9 @@ class Runner:
             (self.group.size, settings.deterministic),
             [path.read_bytes() for path in sorted(code)],
         )
-        return "fp_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+        own = torch.tensor(list(hashlib.sha256(repr(facts).encode()).digest()))
+        # Ranks may differ in their instruction set or card, and each has a say in the bits.
+        return "fp_" + hashlib.sha256(self.group.gather(own).numpy().tobytes()).hexdigest()[:12]
 
     def forward(self, batch: Batch) -> Tensor:
         """Hidden states [tokens, width] before the final norm, valid until the next call."""

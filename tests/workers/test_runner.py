@@ -54,7 +54,7 @@ def test_the_fingerprint_follows_content_and_not_place(folder, tmp_path):
 def test_too_little_memory_stops_the_start_before_any_weight_loads(folder, monkeypatch):
     monkeypatch.setattr(memory, "host_available", lambda: memory.HOST_RESERVE + 200_000)
     seen = []
-    with pytest.raises(StartupError, match="Too little memory: the weights need 0.23 MiB"):
+    with pytest.raises(StartupError, match=r"Too little memory: the weights need 0\.23 MiB"):
         Runner(tiny_settings(backend="reference"), folder, progress=seen.append)
     assert not seen
 

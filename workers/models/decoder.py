@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,21 @@ from workers.models.config import Config
 from workers.models.layers import Layer, Linear, SelfAttention
 from workers.models.tensors import FileTensors, RandomTensors
 from workers.parallel import Group
+
+
+class _Slabs(Sequence[Tensor]):
+    """A tall matrix in parts that are each read anew, so that its file's pages leave in turn."""
+
+    ROWS = 8192
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self.read, self.starts = read, range(0, len(read()), self.ROWS)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read()[self.starts[index] :][: self.ROWS]
 
 
 class Decoder(ABC):
@@ -70,28 +86,31 @@ class Decoder(ABC):
         return Linear(weight, self.read(f"{name}.bias", height) if bias else None)
 
     def load_embeddings(self, name: str) -> None:
-        """Call it first: the largest tensors are then held twice while little else is held."""
-        shape = (self.vocab_size, self.width)
+        def table(name: str) -> _Slabs:
+            return _Slabs(lambda: self.read(name, self.vocab_size, self.width))
+
         head, tied = "lm_head.weight", self.config.flag("tie_word_embeddings")
         if tied and head in self.tensors:
             if name not in self.tensors:
                 name = head
-            elif not torch.equal(self.tensors.read(head, *shape), self.tensors.read(name, *shape)):
+            elif all(map(torch.equal, table(head), table(name))):
+                del self.parameter_counts[head]
+            else:
                 raise StartupError(
                     f"`{head}` differs from `{name}`. "
                     "Set `tie_word_embeddings` to false in config.json."
                 )
-        self.embeddings: Matrix = self.backend.pack(Weights([self.read(name, *shape)]))
+        self.embeddings: Matrix = self.backend.pack(Weights(table(name)))
         self.head: Matrix = self.embeddings
         if not tied:
-            weights = Weights([self.read(head, *shape)])
+            weights = Weights(table(head))
             self.head = self.backend.pack(weights) if self.group.index == 0 else None
 
     def allocate(self, num_blocks: int, max_model_len: int) -> None:
         tables = {rope: rope.table(max_model_len).to(self.backend.device) for rope in self.ropes}
         for layer in self.attentions:
             layer.cache = layer.new_cache(num_blocks)
-            layer.heads = replace(layer.heads, rope=layer.rope and tables[layer.rope])
+            layer.heads = replace(layer.heads, rope=tables[layer.rope] if layer.rope else None)
 
     def embed(self, batch: Batch) -> Tensor:
         return self.backend.embed(batch.token_ids, self.embeddings)

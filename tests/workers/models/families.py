@@ -81,7 +81,7 @@ CASES = {
     ),
     "phi3": (
         "Phi3ForCausalLM",
-        SMALL | ORIGINAL | {"rope_parameters": LONGROPE, "sliding_window": 50},
+        SMALL | ORIGINAL | {"rope_parameters": LONGROPE, "sliding_window": WINDOW},
     ),
     "gpt2": (
         "GPT2LMHeadModel",

@@ -1,6 +1,7 @@
 """Every family gives the logprobs of `transformers`, on every backend."""
 
 import json
+import platform
 from dataclasses import replace
 
 import pytest
@@ -10,13 +11,13 @@ from tests.tiny import make_batch, run_chunks
 from tests.workers.models.families import CASES, TOKENS, WINDOW, edit, load
 from workers.models import ARCHITECTURES
 
-TOLERANCE = {"reference": 2e-4, "cpu": 2e-4, "cuda": 2e-4}
+TOLERANCE = 2e-4
 # A prefill in two chunks, decoding across a block's edge, and a chunk far past every window.
 CHUNKS = [19, 11, 1, 1, 1, 1]
 
 
 def error(runner, expected, tokens=TOKENS, chunks=CHUNKS):
-    logprobs = run_chunks(runner, tokens, chunks).log_softmax(-1)
+    logprobs = run_chunks(runner, tokens, chunks).log_softmax(-1).cpu()
     return (logprobs - expected[: len(tokens)]).abs().max()
 
 
@@ -28,7 +29,16 @@ def test_every_architecture_has_a_case():
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_equal_those_of_transformers(family, case, backend):
     folder, expected = family(case)
-    assert error(load(folder, backend), expected) < TOLERANCE[backend]
+    assert error(load(folder, backend), expected) < TOLERANCE
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Triton is installed on x86 only")
+@pytest.mark.parametrize("case", sorted(CASES.keys() - {"gemma3_multimodal", "qwen3_moe_fused"}))
+def test_the_triton_kernels_give_them_too(family, case):
+    """Short, since without a GPU the kernels are interpreted."""
+    folder, expected = family(case)
+    runner = load(folder, "cuda", device="cuda", max_num_seqs=1)
+    assert error(runner, expected, TOKENS[:20], [19]) < TOLERANCE
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -94,7 +104,7 @@ def test_the_comparison_fails_without_the_special_feature(family, tmp_path, swit
     runner = load(edit(folder, tmp_path, **changes))
     for layer in runner.model.attentions:
         layer.heads = replace(layer.heads, **heads)
-    assert error(runner, expected) > 20 * max(TOLERANCE.values())
+    assert error(runner, expected) > 20 * TOLERANCE
 
 
 def older_spelling(config):
@@ -119,4 +129,4 @@ def test_the_older_spelling_of_a_config_means_the_same(family, tmp_path, case):
     folder, expected = family(case)
     runner = load(edit(folder, tmp_path, older_spelling))
     assert "rope_parameters" not in json.loads((tmp_path / "config.json").read_text())
-    assert error(runner, expected) < TOLERANCE["reference"]
+    assert error(runner, expected) < TOLERANCE

@@ -9,9 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from protocol.checkpoint import locate
 from protocol.errors import StartupError
-from tests.tiny import SMOLLM2, run_chunks, tiny_settings, write_llama
+from tests.tiny import run_chunks, tiny_settings, write_llama
 from tests.workers.models.families import TOKENS, edit, load
 from workers.runner import Runner
 
@@ -116,6 +115,7 @@ def test_shards_load_as_one_file_does(folder):
 def test_spare_tensors_are_accepted_and_tied_ones_held_once(folder, tmp_path, tensors):
     runner = load(edit(folder, tmp_path, tensors=tensors))
     assert runner.model.head is runner.model.embeddings
+    assert runner.num_parameters == load(folder).num_parameters
     assert torch.equal(run_chunks(runner, TOKENS), logits(folder))
 
 
@@ -135,6 +135,8 @@ def test_both_layouts_of_a_multimodal_checkpoint_load(family, tmp_path):
 def test_dtype_is_the_checkpoints_unless_set(tmp_path, backend, name):
     stored = write_llama(tmp_path / "stored", dtype=getattr(torch, name))
     wide = write_llama(tmp_path / "wide", dtype=torch.float32)
+    norms = {n: t for n, t in load_file(stored / "model.safetensors").items() if t.dim() == 1}
+    edit(wide, wide, tensors=norms)  # these are held in float32 whatever `dtype` is
     assert load(stored, backend).fingerprint == load(stored, backend, dtype=name).fingerprint
     assert torch.equal(logits(stored, backend=backend), logits(wide, backend=backend, dtype=name))
 
@@ -164,8 +166,10 @@ print(kilobytes("VmRSS:") - before, kilobytes("VmHWM:") - before, runner.num_par
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_peaks_near_the_size_of_the_weights():
-    command = [sys.executable, "-c", MEASURE, locate(SMOLLM2, weights=True)]
+def test_loading_peaks_near_the_size_of_the_weights(tmp_path):
+    """The hardest case: over half of the model is one tensor."""
+    sizes = {"vocab_size": 100_000, "hidden_size": 384, "intermediate_size": 1024}
+    command = [sys.executable, "-c", MEASURE, write_llama(tmp_path, num_hidden_layers=12, **sizes)]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[3])
     final, peak, weights = map(float, output.split())
     assert 0.9 * weights < final <= peak < 1.2 * weights
