@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable
 from ctypes import Array, pointer
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,10 @@ from torch import Tensor
 from protocol.settings import ModelSettings
 from workers.backends.cpu import native
 from workers.backends.cpu.packing import Packed, Packer, untouched_bytes
-from workers.backends.interface import Attention, Backend, Batch, Norm, Weights
+from workers.backends.cpu.replay import Recording
+from workers.backends.interface import Attention, Backend, Batch, Forward, Norm, Weights
+
+REPLAY_TOKENS = 16  # in larger steps, Python's share is too small to matter
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,6 @@ def _describe_layer(layer: Attention) -> native.Attention:
     )
 
 
-def _describe_batch(batch: Batch) -> native.Batch:
-    tables = batch.block_tables
-    arrays = batch.positions, batch.slot_mapping, batch.query_starts, batch.seq_lens, tables[0]
-    addresses = (_address(array, torch.int32) for array in arrays)
-    return native.Batch(*addresses, len(batch.positions), len(batch.seq_lens), tables.stride(0))
-
-
 def _count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -80,11 +77,13 @@ class CpuBackend(Backend):
         self._cache_dtype = torch.float32 if precision == torch.float32 else torch.float16
         self.build = f"{build} {native.digest(build)} {precision}"
         self.threads = settings.threads_per_worker or _count_cores()
-        self._library = native.load(build)
+        self._library: Any = native.load(build)
+        self._replays = settings.tensor_parallel_size == 1  # a sum over ranks is no recorded call
         self._packer = Packer(self._library, self.threads, precision)
         # Each cache also keeps its keys alive, and so the tensors that its values point to.
         self._norm, self._layer = cache(_describe_norm), cache(_describe_layer)
-        self._batch = lru_cache(1)(_describe_batch)
+        self._batch: Batch | None = None
+        self._native_batch = native.Batch()
         torch.set_num_threads(1)  # torch's pool would spin on the cores that ours needs
 
     def pack(self, weights: Weights) -> Packed:
@@ -103,9 +102,11 @@ class CpuBackend(Backend):
         return memory.view(self._cache_dtype).view(shape)
 
     def embed(self, ids: Tensor, table: Packed) -> Tensor:
-        ids, out = ids.int().contiguous(), torch.empty(len(ids), table.inputs)
-        if self._library.baton_embed(self.threads, table, ids.data_ptr(), len(ids), _address(out)):
-            raise IndexError(f"An id lies outside the table of {table.outputs} rows.")
+        rows, out = len(ids), torch.empty(len(ids), table.inputs)
+        ids = ids if ids.dtype is torch.int32 else ids.int()
+        self._library.baton_embed(
+            self.threads, table, _address(ids, torch.int32), rows, _address(out)
+        )
         return out
 
     def linear(
@@ -137,7 +138,7 @@ class CpuBackend(Backend):
         self._library.baton_attention(
             self.threads,
             self._layer(layer),
-            self._batch(batch),
+            self._bind(batch),
             _address(qkv),
             _address(cache, self._cache_dtype),
             self._cache_dtype.itemsize,
@@ -153,7 +154,7 @@ class CpuBackend(Backend):
         top_k: int,
         renormalize: bool,
     ) -> Tensor:
-        rows, out = _count_rows(x, experts.gated[0].inputs), torch.empty_like(x)
+        rows, out = _count_rows(x, experts.gated[0].inputs), torch.empty(*x.shape)
         matrices = experts.gated, experts.down, len(experts.gated)
         routing = _address(router_logits), top_k, renormalize
         self._library.baton_experts(
@@ -184,6 +185,38 @@ class CpuBackend(Backend):
         ends = _address(uniform), ids.data_ptr()
         self._library.baton_draw(self.threads, _address(logits), *logits.shape, *ends)
         return ids
+
+    def capture(self, forward: Forward, max_num_seqs: int, max_blocks: int) -> Forward:
+        recordings: dict[int, Recording] = {}
+        library = self._library
+
+        def run(batch: Batch) -> Tensor:
+            tokens = len(batch.token_ids)
+            recording = recordings.get(tokens)
+            if recording and recording.complete:
+                self._bind(batch)
+                return recording.replay(batch)
+            if recording or tokens > REPLAY_TOKENS:
+                return forward(batch)
+            self._library = recording = Recording(library)
+            try:
+                hidden = recording.record(forward, batch)
+            finally:
+                self._library = library
+            recordings[tokens] = recording
+            return hidden
+
+        return torch.inference_mode()(run) if self._replays else forward
+
+    def _bind(self, batch: Batch) -> native.Batch:
+        """One struct describes every batch in turn, so that recorded calls see the current one."""
+        if batch is not self._batch:
+            self._batch, described = batch, self._native_batch
+            for name in ("positions", "slot_mapping", "query_starts", "seq_lens", "block_tables"):
+                setattr(described, name, _address(getattr(batch, name), torch.int32))
+            described.tokens = batch.positions.shape[0]
+            described.sequences, described.table_width = batch.block_tables.shape
+        return self._native_batch
 
     @staticmethod
     def _output(rows: int, width: int, residual: Tensor | None) -> Tensor:

@@ -60,11 +60,18 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "top": [_INT, _DATA, _INT, _INT, _INT, _DATA],
     "truncate": [_INT, _DATA, _INT, _INT, _DATA, _DATA, _DATA],
     "draw": [_INT, _DATA, _INT, _INT, _DATA, _DATA],
+    "read_only": [_INT, _DATA, _INT],
+    "multiply_only": [_INT],
 }
 
 
 def _path(build: str) -> Path:
     return Path(__file__).with_name(f"lib{build}.so")
+
+
+def _check_ids(outside: Any, function: Any, arguments: Any) -> Any:
+    if outside:
+        raise IndexError(f"{outside} ids lie outside the embedding table.")
 
 
 @cache
@@ -77,6 +84,7 @@ def load(build: str) -> ctypes.CDLL:
     for name, arguments in _ARGUMENTS.items():
         function = getattr(library, f"baton_{name}")
         function.argtypes, function.restype = arguments, c_int64
+    library.baton_embed.errcheck = _check_ids
     return library
 
 

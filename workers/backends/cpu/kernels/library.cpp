@@ -1,6 +1,7 @@
 // The C functions that Python calls. This file is compiled once for each build in setup.py.
 #include "attention.h"
 #include "experts.h"
+#include "limits.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -86,3 +87,9 @@ EXPORT void baton_draw(Index threads, const float* x, Index rows, Index width, c
   parallel_rows(threads, rows, width,
                 [&](Index row) { ids[row] = draw(x + row * width, width, uniform[row]); });
 }
+
+EXPORT Index baton_read_only(Index threads, const uint8_t* data, Index bytes) {
+  return read_only(threads, data, bytes);
+}
+
+EXPORT Index baton_multiply_only(Index threads) { return multiply_only(threads); }

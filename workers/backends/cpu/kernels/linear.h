@@ -1,6 +1,6 @@
 // out = residual + activation(norm(x) W^T + bias), cut into tasks and tiles.
 //
-//                STREAMS panels
+//                 a few panels
 //              +------+------+------+
 //   a band of  | task | task | task |    A band's inputs stay in the L2 cache while the panels
 //   rows       +------+------+------+    stream by; a task's panels stay while its tiles go down.
@@ -9,7 +9,7 @@
 #include "norm.h"
 #include "tile.h"
 
-constexpr Index BAND_ROWS = 96;
+constexpr Index BAND_ROWS = 96, PREFETCH_BYTES = 2048;
 
 // One matrix and the rows that it multiplies, as `stage` left them.
 struct Product {
@@ -68,21 +68,32 @@ inline void finish(const Product& product, Index row, Index panel, const Pair& s
   }
 }
 
+struct Band {
+  const Product* product;
+  Index first, end;
+};
+
 template <Format FORMAT>
-void multiply_band(const Product& product, Index first_row, Index end_row, Index first_panel) {
-  constexpr int MOST = FORMAT >= INT8 ? TILE_ROWS * 2 / 3 : TILE_ROWS;  // these need spare registers
-  const Matrix& m = *product.matrix;
+void multiply_band(const Band& band, Index first_panel, Index panels) {
+  constexpr int MOST = FORMAT >= INT8 ? ceil_div(TILE_ROWS * 2, 3) : TILE_ROWS;  // spare registers
+  static_assert(MOST >= 3, "only a band of one row may have a tile of one, which is STREAMS wide");
+  const Matrix& m = *band.product->matrix;
   Index stride = staged_stride(m), bytes = m.panel_bytes();
-  for (Index row = first_row, tiles = ceil_div(end_row - row, MOST); tiles > 0; tiles--) {
-    Index rows = ceil_div(end_row - row, tiles);  // even tiles: 8 rows are 4 + 4, not 6 + 2
+  Index tiles = ceil_div(band.end - band.first, MOST);
+  // One tile prefetches just ahead of itself. Several share out the next task's weights, so that
+  // memory is busy all the while they compute.
+  Index pace = ceil_div(STEP, tiles), lead = tiles == 1 ? PREFETCH_BYTES : panels * bytes;
+  for (Index i = 0, row = band.first; i < tiles; i++) {
+    Index rows = ceil_div(band.end - row, tiles - i);  // even tiles: 8 rows are 4 + 4, not 6 + 2
     with_constant<MOST>(rows, [&](auto size) {
-      constexpr int R = size, P = R * STREAMS <= MOST ? STREAMS : 1;
-      for (Index panel = first_panel; panel < first_panel + STREAMS; panel += P) {
+      constexpr int R = size, P = R == 1 ? STREAMS : R * 2 <= MOST ? 2 : 1;
+      for (Index panel = first_panel; panel < first_panel + panels; panel += P) {
+        const uint8_t* weights = m.data + panel * bytes;
         Pair sums[R * P];
-        Tile tile{product.x + row * stride, stride, m.inputs, m.data + panel * bytes, bytes};
-        sum_tile<FORMAT, R, P>(tile, sums);
-        _Pragma("GCC unroll 1") for (int i = 0; i < R * P; i++)
-          finish(product, row + i / P, panel + i % P, sums[i]);
+        sum_tile<FORMAT, R, P>({band.product->x + row * stride, stride, m.inputs, weights, bytes,
+                                weights + lead + bytes * i / tiles, pace}, sums);
+        _Pragma("GCC unroll 1") for (int j = 0; j < R * P; j++)
+          finish(*band.product, row + j / P, panel + j % P, sums[j]);
       }
     });
     row += rows;
@@ -94,7 +105,6 @@ inline void multiply(Index threads, const Product* products, Index count) {
   static constexpr decltype(&multiply_band<FP32>) BY_FORMAT[] = {
       multiply_band<FP32>, multiply_band<FP16>, multiply_band<BF16>, multiply_band<INT8>,
       multiply_band<MXFP4>};
-  struct Band { const Product* product; Index first, end; };
   std::vector<Band> bands;
   for (const Product* p = products; p < products + count; p++) {
     Index step = round_up(ceil_div(p->rows, p->rows / BAND_ROWS + 1), TILE_ROWS);
@@ -103,10 +113,11 @@ inline void multiply(Index threads, const Product* products, Index count) {
   }
   if (bands.empty()) return;
   const Matrix& m = *products->matrix;
-  Index across = m.panels() / STREAMS;
+  // Narrow tasks share out more evenly, but a lone row needs several streams to fill the bus.
+  bool lone = std::any_of(bands.begin(), bands.end(), [](Band b) { return b.end - b.first == 1; });
+  Index panels = lone ? STREAMS : 2, across = m.panels() / panels;
   parallel(threads, bands.size() * across, [&](Index task) {
-    const Band& band = bands[task / across];
-    BY_FORMAT[m.format](*band.product, band.first, band.end, task % across * STREAMS);
+    BY_FORMAT[m.format](bands[task / across], task % across * panels, panels);
   });
 }
 

@@ -17,7 +17,7 @@ enum Format : Index { FP32, FP16, BF16, INT8, MXFP4 };
 enum Activation : Index { IDENTITY, GELU, SWIGLU, GEGLU, CLAMPED_SWIGLU };
 
 constexpr Index PANEL = 2 * LANES;
-constexpr Index STREAMS = 2;  // panels are padded to a multiple: few rows read so many at once
+constexpr Index STREAMS = 4;  // the most panels that a tile reads at once; padded to a multiple
 constexpr Index INT8_GROUP = 64, INT8_GROUP_BYTES = PANEL * (4 + INT8_GROUP);
 constexpr Index MXFP4_GROUP = 32, MXFP4_GROUP_BYTES = PANEL * (1 + MXFP4_GROUP / 2);
 

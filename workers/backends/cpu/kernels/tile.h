@@ -7,14 +7,16 @@
 #pragma once
 #include "matrix.h"
 
-constexpr Index PREFETCH_BYTES = 1024;
-
 struct Tile {
   const float* x;  // for INT8, a row is its float scale and then int16 levels
   Index x_stride, inputs;
   const uint8_t* panel;
   Index panel_bytes;
+  const uint8_t* ahead;  // where to prefetch, moving by `pace` for each STEP bytes read
+  Index pace;
 };
+
+constexpr Index STEP = sizeof(Floats);
 
 template <int R, int P>
 INLINE void accumulate(Pair (&sums)[R][P], int p, Pair w, const float* x, Index x_stride) {
@@ -26,12 +28,11 @@ INLINE void accumulate(Pair (&sums)[R][P], int p, Pair w, const float* x, Index 
 
 template <Format FORMAT, int R, int P>
 INLINE void sum_floats(const Tile& t, Pair (&sums)[R][P]) {
-  constexpr Index STEP = PANEL * (FORMAT == FP32 ? 4 : 2);
+  constexpr Index STEPS = FORMAT == FP32 ? 2 : 1;
   _Pragma("GCC unroll 2") for (Index k = 0; k < t.inputs; k++) {
     UNROLL for (int p = 0; p < P; p++) {
-      const uint8_t* panel = t.panel + p * t.panel_bytes;
-      __builtin_prefetch(panel + k * STEP + PREFETCH_BYTES);
-      accumulate(sums, p, read<FORMAT>(panel, k), t.x + k, t.x_stride);
+      __builtin_prefetch(t.ahead + p * t.panel_bytes + k * STEPS * t.pace);
+      accumulate(sums, p, read<FORMAT>(t.panel + p * t.panel_bytes, k), t.x + k, t.x_stride);
     }
   }
 }
@@ -42,7 +43,7 @@ INLINE void sum_mxfp4(const Tile& t, Pair (&sums)[R][P]) {
     UNROLL for (int p = 0; p < P; p++) {
       const uint8_t* group = t.panel + p * t.panel_bytes + k / MXFP4_GROUP * MXFP4_GROUP_BYTES;
       const uint8_t* words = group + PANEL + k % MXFP4_GROUP * PANEL / 2;
-      __builtin_prefetch(words + PREFETCH_BYTES);
+      __builtin_prefetch(t.ahead + p * t.panel_bytes + k / 4 * t.pace);
       Pair scale{widen_exponents(group), widen_exponents(group + LANES)};
       Words a = load<Words>(words), b = load<Words>(words + 4 * LANES);
       _Pragma("GCC unroll 1") for (Index i = k; i < k + 8; i++, a >>= 4, b >>= 4)
@@ -55,13 +56,14 @@ INLINE void sum_mxfp4(const Tile& t, Pair (&sums)[R][P]) {
 // A group's integer sum is exact, since 64 * 127 * 32767 < 2^31.
 template <int R, int P>
 INLINE void sum_int8(const Tile& t, Pair (&sums)[R][P]) {
-  const uint8_t* group = t.panel;
+  const uint8_t *group = t.panel, *ahead = t.ahead;
   for (Index k = 0; k < t.inputs; k += INT8_GROUP, group += INT8_GROUP_BYTES) {
     Ints a[R][P] = {}, b[R][P] = {};
-    _Pragma("GCC unroll 1") for (Index pair = 0; pair < INT8_GROUP / 2; pair++) {
+    ahead += 2 * t.pace;  // the scales
+    _Pragma("GCC unroll 1") for (Index pair = 0; pair < INT8_GROUP / 2; pair++, ahead += t.pace) {
       UNROLL for (int p = 0; p < P; p++) {
         const uint8_t* at = group + p * t.panel_bytes + PANEL * 4 + pair * PANEL * 2;
-        __builtin_prefetch(at + PREFETCH_BYTES);
+        __builtin_prefetch(ahead + p * t.panel_bytes);
         Shorts both = load<Shorts>(at), low = (Shorts)(load<Words>(at) << 8) >> 8, high = both >> 8;
         UNROLL for (int r = 0; r < R; r++) {
           Shorts x = (Shorts)(load<int32_t>(t.x + r * t.x_stride + 1 + k / 2 + pair) + Ints{});
