@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import tokenizers
+from tokenizers.pre_tokenizers import Metaspace
 
 from protocol.checkpoint import read_json
 from protocol.errors import StartupError
@@ -42,6 +43,8 @@ class Tokenizer:
                 f"The tokenizer in {folder} is neither byte-level nor SentencePiece-style. "
                 "Name another with `tokenizer`, or set `skip_tokenizer_init`."
             )
+        if "ByteFallback" in steps:
+            self._update_llama_spacing(read_json(folder, "config.json").get("model_type"))
         # SentencePiece puts a space before a text, and takes it off again in decoding.
         self.strips_first_space = bool(steps.get("Strip", {}).get("start")) or (
             steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
@@ -65,6 +68,16 @@ class Tokenizer:
                 self._backend.add_tokens([tokenizers.AddedToken(**fields)])
                 known.add(fields["content"])
         self._backend.add_special_tokens([t for t in self.named_tokens.values() if t not in known])
+
+    def _update_llama_spacing(self, model_type: str | None) -> None:
+        """Old Llama files put a space after each special token. `transformers` overrules them."""
+        is_llama = self.config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+        if is_llama and model_type != "phi3":
+            scheme = "always" if self.config.get("legacy") else "first"
+            if self.config.get("add_prefix_space") is False:
+                scheme = "never"
+            self._backend.normalizer = None
+            self._backend.pre_tokenizer = Metaspace(prepend_scheme=scheme, split=False)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # The batch call releases the GIL, and plain `encode` does not.
