@@ -16,7 +16,7 @@ from workers.backends.cuda.attention import attend
 from workers.backends.cuda.check import check_backend
 from workers.backends.cuda.experts import mix, stack
 from workers.backends.cuda.graphs import Graphs
-from workers.backends.cuda.interpreter import sum_dots_in_order
+from workers.backends.cuda.interpreter import prepare_interpreter
 from workers.backends.cuda.matmul import Matrix
 from workers.backends.cuda.norm import apply_norm
 from workers.backends.cuda.rope import rotate_and_cache
@@ -53,7 +53,7 @@ class CudaBackend(Backend):
         self.dtype, self.deterministic = weight_dtype, settings.deterministic
         if triton.knobs.runtime.interpret:
             self.device, card = torch.device("cpu"), "interpreter"
-            sum_dots_in_order()
+            prepare_interpreter()
             if weight_dtype == torch.bfloat16:  # the interpreter cannot multiply these
                 self.dtype = torch.float32
             self.warnings = ("TRITON_INTERPRET is set: kernels run on the CPU, very slowly.",)
@@ -61,8 +61,9 @@ class CudaBackend(Backend):
             self.device, card = _find_gpu(settings)
         sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         self.build = (
-            f"{card} {self.dtype} triton {triton.__version__} torch {torch.__version__} "
-            f"{'fixed tiles' if self.deterministic else 'cuBLAS'} {blake2b(sources).hexdigest()[:8]}"
+            f"{card}, {self.dtype}, {'fixed tiles' if self.deterministic else 'cuBLAS'}, "
+            f"triton {triton.__version__}, torch {torch.__version__}, "
+            f"kernels {blake2b(sources).hexdigest()[:8]}"
         )
         if self.build not in _checked:
             check_backend(self)

@@ -85,11 +85,12 @@ def _attend(
     first_token = tl.load(query_starts + seq)
     num_tokens = tl.load(query_starts + seq + 1) - first_token
     first_row = (tile - first_token * GROUP // ROWS - seq) * ROWS
-    if first_row >= num_tokens * GROUP:
-        return
     past = tl.load(seq_lens + seq) - num_tokens
     begin = tl.maximum(past + first_row // GROUP + 1 - window, 0)
     end = past + tl.minimum((first_row + ROWS - 1) // GROUP + 1, num_tokens)
+    num_lanes = tl.minimum((end + SPLIT - 1) // SPLIT, LANES)
+    if (first_row >= num_tokens * GROUP) | (tl.program_id(2) >= num_lanes):
+        return
 
     rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
     live, heads = rows < num_tokens * GROUP, kv_head * GROUP + rows % GROUP
@@ -100,7 +101,6 @@ def _attend(
     block_table = block_tables + seq.to(tl.int64) * table_stride
 
     peak, mass, total = _start(sinks, heads, DIMS)
-    num_lanes = tl.minimum((end + SPLIT - 1) // SPLIT, LANES)
     for lane in range(tl.program_id(2), num_lanes, tl.num_programs(2)):
         lane_peak, lane_mass, lane_total = _start(None, heads, DIMS)
         for index in range(_lane_keys(lane, begin) // KEYS * KEYS, _lane_keys(lane, end), KEYS):
@@ -153,12 +153,10 @@ def _merge(
 
 
 def attend(queries: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
-    """The launches depend on the numbers of tokens and sequences alone, so a graph can hold them."""
+    """Launches depend only on the numbers of tokens and sequences, so a graph can hold them."""
     tokens, seqs = len(queries), len(batch.seq_lens)
-    group, dims = (
-        layer.num_heads // layer.num_kv_heads,
-        max(16, triton.next_power_of_2(layer.head_dim)),
-    )
+    group = layer.num_heads // layer.num_kv_heads
+    dims = max(16, triton.next_power_of_2(layer.head_dim))
     tiles = tokens * group // ROWS.value + seqs
     spread = min(max(SPREAD_PROGRAMS // (tiles * layer.num_kv_heads), 1), LANES.value)
     spread = spread if tokens <= MAX_SPREAD_TOKENS else 1
@@ -168,12 +166,14 @@ def attend(queries: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Te
     lane_totals = queries.new_empty(*lanes, layer.head_dim, dtype=torch.float32)
     out = torch.empty_like(queries)
     keys = max(16, min(64, 2**14 // (dims * queries.element_size())))  # 16 KiB a tile
+    # The block table takes half of the stages. Five load keys two tiles ahead, where they fit.
+    stages = 5 if dims * queries.element_size() <= 256 else 3
     _attend[(tiles, layer.num_kv_heads, spread)](
         queries, cache, layer.sinks, out, lane_sums, lane_totals,
         batch.query_starts, batch.seq_lens, batch.block_tables, batch.block_tables.stride(0),
         seqs, layer.window or 2**30, float(layer.scale),
         group, layer.num_kv_heads, layer.head_dim, cache.shape[3], keys, dims,
-        num_stages=3, enable_fp_fusion=False,
+        num_stages=stages, enable_fp_fusion=False,
     )  # fmt: skip
     # Launched even with no tokens, which runs nothing, so that any first step compiles it.
     _merge[(spread_tokens, triton.cdiv(layer.num_heads, 8))](

@@ -1,9 +1,11 @@
 """Makes Triton's interpreter a fair stand-in for a GPU in tests of bit stability."""
 
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 
 def _dot(_: Any, a: Any, b: Any, accumulator: Any, *options: Any) -> Any:
@@ -12,6 +14,10 @@ def _dot(_: Any, a: Any, b: Any, accumulator: Any, *options: Any) -> Any:
     return TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
 
 
-def sum_dots_in_order() -> None:
-    """Its own `tl.dot` calls BLAS, where a row's bits depend on the row's place in the tile."""
+def prepare_interpreter() -> None:
+    # Its own `tl.dot` calls BLAS, where a row's bits depend on the row's place in the tile.
     InterpreterBuilder.create_dot = _dot
+    # Overflow checks take a quarter of its time, and without `debug` their result is dropped.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    # Padding holds anything, and a GPU does not remark on overflow or NaN.
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")

@@ -69,9 +69,12 @@ class Groups(NamedTuple):
 
 def pack(weights: Weights, dtype: torch.dtype, device: torch.device) -> Matrix:
     def stacked(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        rows = torch.cat([part.to(device).to(dtype) for part in parts])
+        heights = [len(part) for part in parts]
+        rows = torch.empty(sum(heights), *parts[0].shape[1:], dtype=dtype, device=device)
+        for place, part in zip(rows.split(heights), parts, strict=True):
+            place.copy_(part)
         gated = weights.activation not in (None, "gelu")
-        return (torch.stack(rows.chunk(2), 1).flatten(0, 1) if gated else rows).contiguous()
+        return torch.stack(rows.chunk(2), 1).flatten(0, 1) if gated else rows
 
     bias = None if weights.bias is None else stacked([weights.bias], torch.float32)
     if packed := [part for part in weights.parts if isinstance(part, Mxfp4)]:
@@ -246,5 +249,8 @@ def multiply_with_cublas(x: Tensor, matrix: Matrix, residual: Tensor | None) -> 
         return x @ matrix.weight.T if residual is None else residual.addmm_(x, matrix.weight.T)
     y, out = x @ matrix.weight.T, x.new_empty(len(x), matrix.width)
     grid = (triton.cdiv(len(x), 8), triton.cdiv(y.shape[1], 256))
-    _activate[grid](y, matrix.bias, residual, out, len(x), y.shape[1], matrix.activation, 8, 256)
+    _activate[grid](
+        y, matrix.bias, residual, out, len(x), y.shape[1], matrix.activation, 8, 256,
+        enable_fp_fusion=False,
+    )  # fmt: skip
     return out

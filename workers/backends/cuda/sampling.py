@@ -13,7 +13,7 @@ CHUNK = tl.constexpr(8192)
 MAX_CHUNKS = tl.constexpr(512)  # a vocabulary of four million
 INF = tl.constexpr(float("inf"))
 LOWEST_KEY = tl.constexpr(-(2**63))
-WARPS = 16
+OPTIONS = {"num_warps": 16, "enable_fp_fusion": False}
 
 
 @triton.jit
@@ -175,22 +175,22 @@ def _draw(logits: tl.tensor, uniform: tl.tensor, out: tl.tensor, width: tl.tenso
 
 def log_softmax(logits: Tensor) -> Tensor:
     out = torch.empty_like(logits)
-    _log_softmax[(len(logits),)](logits, out, logits.shape[1], num_warps=WARPS)
+    _log_softmax[(len(logits),)](logits, out, logits.shape[1], **OPTIONS)
     return out
 
 
 def top(values: Tensor, k: int) -> Tensor:
     out = values.new_empty(len(values), min(k, values.shape[1]), dtype=torch.int64)
-    _top[(len(values),)](values, out, values.shape[1], out.shape[1], num_warps=WARPS)
+    _top[(len(values),)](values, out, values.shape[1], out.shape[1], **OPTIONS)
     return out
 
 
 def truncate(logits: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     limits = min_p.contiguous(), top_k.contiguous(), top_p.contiguous()
-    _truncate[(len(logits),)](logits, *limits, logits.shape[1], num_warps=WARPS)
+    _truncate[(len(logits),)](logits, *limits, logits.shape[1], **OPTIONS)
 
 
 def draw(logits: Tensor, uniform: Tensor) -> Tensor:
     out = logits.new_empty(len(logits), dtype=torch.int64)
-    _draw[(len(logits),)](logits, uniform.contiguous(), out, logits.shape[1], num_warps=WARPS)
+    _draw[(len(logits),)](logits, uniform.contiguous(), out, logits.shape[1], **OPTIONS)
     return out

@@ -1,0 +1,134 @@
+"""Compiles, with no GPU, each kernel that the backend launches, and prints a JSON line for each.
+
+    python -m tests.workers.backends.cuda.compile_kernels 90
+
+The backend's own launch code runs on CPU tensors, and every launch stops once it has compiled, so
+these are the very specialisations that a GPU would get. TRITON_INTERPRET must be unset.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.tiny import make_batch
+from workers.backends.cuda import CudaBackend
+from workers.backends.interface import Attention, Batch, Mxfp4, Norm, Weights
+
+
+def compile_in_place_of_launching(capability, report):
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        if id(kernel) not in seen:
+            seen.add(id(kernel))
+            report(kernel)
+
+    triton.JITFunction.run = compile_only
+
+
+def describe(kernel):
+    cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
+    tool = triton.knobs.nvidia.cuobjdump.path
+    usage = subprocess.check_output([tool, "-res-usage", cubin], text=True)
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "mma": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
+        "pipelined": "cp.async" in ptx,
+        "cubin": cubin,
+    }
+
+
+def cases():
+    """Each case's name, and a function that runs it on a number of rows."""
+    backend = CudaBackend.__new__(CudaBackend)
+    backend.device, backend.dtype, backend.deterministic = torch.device("cpu"), torch.bfloat16, True
+    with_cublas = CudaBackend.__new__(CudaBackend)
+    vars(with_cublas).update(vars(backend), deterministic=False)
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    def floats(*shape):
+        """At an address whose alignment varies with the shape, as a slice of a buffer does."""
+        return torch.empty(shape[0] + torch.Size(shape).numel())[shape[0] :].view(shape)
+
+    def mxfp4(n, k):
+        return Mxfp4(empty(n, k // 32, 16, dtype=torch.uint8), empty(n, k // 32, dtype=torch.uint8))
+
+    gated = backend.pack(Weights([empty(4096, 1024)], None, "swiglu"))
+    rms = Norm(torch.empty(1024), 1e-5)
+    yield "linear", lambda rows: backend.linear(empty(rows, 1024), gated, rms)
+
+    gelu = backend.pack(Weights([empty(64, 16)], empty(64), "gelu"))
+    yield "cublas", lambda rows: with_cublas.linear(empty(rows, 16), gelu, None, empty(rows, 64))
+
+    layer_norm = Norm(torch.empty(768), 1e-5, torch.empty(768))
+    yield "layer_norm", lambda rows: backend.norm(empty(rows, 768), layer_norm, empty(rows, 768))
+
+    pair = Weights([mxfp4(576, 288)], empty(576), "clamped_swiglu"), Weights([mxfp4(288, 288)])
+    experts = backend.pack_experts([pair] * 32, 32)
+    yield (
+        "mxfp4",
+        lambda rows: backend.experts(empty(rows, 288), experts, torch.empty(rows, 32), 4, True),
+    )
+
+    def attention(heads, kv_heads, dim, **features):
+        layer = Attention(heads, kv_heads, dim, 0.1, torch.empty(8, dim), **features)
+
+        def run(rows):
+            sequences = [([0], rows, range(rows // 16 + 1))] * rows
+            columns = list(vars(make_batch(backend, sequences)).values())
+            shifted = (floats(*c.shape).view(torch.int32) for c in columns[:6])
+            qkv, cache = (
+                empty(rows, (heads + 2 * kv_heads) * dim),
+                backend.new_cache(1, kv_heads, dim),
+            )
+            backend.attention(qkv, cache, layer, Batch(*shifted, *columns[6:]))
+
+        return run
+
+    norm = Norm(torch.empty(256), 1e-6)
+    yield "attention 128", attention(32, 8, 128, sinks=torch.empty(32))
+    yield "attention 256", attention(8, 4, 256, q_norm=norm, k_norm=norm, window=1024)
+
+    def sample(rows):
+        logits, limits = floats(rows, 1000 + rows), floats(rows)
+        backend.log_softmax(logits)
+        backend.top(logits, rows)
+        backend.truncate(logits, limits, limits.view(torch.int32), limits)
+        backend.draw(logits, limits)
+
+    yield "sampling", sample
+
+
+def main(capability):
+    def report(kernel):
+        print(json.dumps({"case": name, "first_call": rows == 300} | describe(kernel)), flush=True)
+
+    compile_in_place_of_launching(capability, report)
+    for name, run in cases():  # noqa: B007
+        for rows in (300, 1, 2, 16, 35, 128, 1024):
+            run(rows)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

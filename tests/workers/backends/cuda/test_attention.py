@@ -1,0 +1,118 @@
+"""Attention: equal to the reference, with the same bits however a sequence is cut or batched."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.tiny import make_batch
+from tests.workers.backends.cuda.inputs import Inputs, assert_close
+from workers.backends.cuda import attention
+from workers.backends.cuda.rope import rotate_and_cache
+from workers.backends.interface import Attention
+
+LAYERS = {
+    "grouped": {"heads": 6, "kv_heads": 2, "dim": 128, "rotary": 128},
+    "no rope": {"heads": 2, "kv_heads": 2, "dim": 64},
+    "partial rotary": {"heads": 2, "kv_heads": 1, "dim": 80, "rotary": 20, "window": 1},
+    "sinks": {"heads": 9, "kv_heads": 1, "dim": 96, "rotary": 96, "window": 21, "sinks": True},
+    "qk norm": {"heads": 2, "kv_heads": 1, "dim": 256, "rotary": 256, "normed": True},
+}
+
+
+class Sequences:
+    """One layer and its cache, with scattered blocks that hold NaN until they are written."""
+
+    def __init__(self, backend, lengths, heads, kv_heads, dim, **features):
+        inputs, self.backend = Inputs(backend), backend
+        angles = inputs.host(max(lengths), features.get("rotary", 0) // 2)
+        rope = torch.cat((angles.cos(), angles.sin()), 1).to(backend.device)
+        norms = [inputs.norm(dim) if "normed" in features else None for _ in "qk"]
+        self.layer = Attention(
+            heads, kv_heads, dim, dim**-0.5, rope if "rotary" in features else None, *norms,
+            features.get("window"), inputs.floats(heads) if "sinks" in features else None,
+        )  # fmt: skip
+        self.qkv = [inputs.rows(length, (heads + 2 * kv_heads) * dim) for length in lengths]
+        counts = [-(-length // backend.block_size) for length in lengths]
+        blocks = 1 + torch.randperm(sum(counts), generator=inputs.generator)
+        self.tables = [table.tolist() for table in blocks.split(counts)]
+        self.cache = backend.new_cache(sum(counts) + 1, kv_heads, dim).fill_(torch.nan)
+
+    def arguments(self, *spans):
+        """For a step of (sequence, start, end) spans."""
+        batch = make_batch(self.backend, [([0] * (b - a), a, self.tables[s]) for s, a, b in spans])
+        return torch.cat([self.qkv[s][a:b] for s, a, b in spans]), self.cache, self.layer, batch
+
+    def step(self, *spans):
+        return self.backend.attention(*self.arguments(*spans))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_mixed_steps_equal_the_reference(backend, reference, name):
+    def run(backend):
+        sequences = Sequences(backend, [40, 18, 3], **LAYERS[name])
+        first = sequences.step((0, 0, 7), (1, 0, 17))
+        return torch.cat((first, sequences.step((1, 17, 18), (0, 7, 40), (2, 0, 3))))
+
+    assert_close(run(backend), run(reference), backend.dtype)
+
+
+@pytest.mark.parametrize("features", [{}, {"window": 70, "sinks": True}], ids=["full", "window"])
+def test_chunks_and_decode_give_the_bits_of_one_prefill(backend, reference, features):
+    def fresh(backend):
+        return Sequences(backend, [330, 5], 2, 1, 24, rotary=24, **features)
+
+    whole, cut = fresh(backend).step((0, 0, 330)), fresh(backend)
+    assert_close(whole, fresh(reference).step((0, 0, 330)), backend.dtype)
+    parts = [cut.step((1, 0, 5), (0, 0, 201))[5:]]
+    parts += [cut.step((0, a, b)) for a, b in ((201, 259), (259, 260), (260, 329), (329, 330))]
+    assert torch.equal(torch.cat(parts), whole)
+
+
+@pytest.mark.parametrize("features", [{}, {"window": 600}], ids=["full", "window"])
+def test_lanes_wrap_around_in_a_long_context(half, reference, monkeypatch, features):
+    length = attention.SPLIT.value * (attention.LANES.value + 1) + 9
+    ours, theirs = (Sequences(b, [length], 1, 1, 16, **features) for b in (half, reference))
+    with monkeypatch.context() as patch:  # both only fill their caches
+        patch.setattr("workers.backends.cuda.attend", lambda *_: None)
+        patch.setattr(reference, "_attend", lambda q, *_: q)
+        ours.step((0, 0, length))
+        theirs.step((0, 0, length))
+    last = ours.step((0, length - 1, length))
+    assert_close(last, theirs.step((0, length - 1, length)), half.dtype)
+    for programs in (1, 6):  # no spreading, then several lanes to a program
+        monkeypatch.setattr(attention, "SPREAD_PROGRAMS", programs)
+        assert torch.equal(ours.step((0, length - 12, length))[-1:], last)
+
+
+def test_more_sequences_than_one_search_covers(half):
+    sequences = Sequences(half, [3], 1, 1, 16)
+    qkv, cache, layer, batch = sequences.arguments((0, 0, 3))
+    alone = half.attention(qkv, cache, layer, batch)
+    late = replace(
+        batch,
+        query_starts=torch.cat((batch.query_starts.new_zeros(257), batch.query_starts)),
+        seq_lens=batch.seq_lens.repeat(258),
+        block_tables=batch.block_tables.repeat(258, 1),
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "SPREAD_PROGRAMS", 1)
+        assert torch.equal(half.attention(qkv, cache, layer, late), alone)
+
+
+def test_padding_writes_no_slot(half):
+    qkv, cache, layer, batch = Sequences(half, [3], 1, 1, 16).arguments((0, 0, 3))
+    batch.slot_mapping[1:] = -1
+    rotate_and_cache(qkv, cache, layer, batch)
+    assert cache.isfinite().sum() == 2 * 16
+
+
+def test_blocks_beyond_two_billion_elements(half):
+    sequences = Sequences(half, [20], 1, 1, 64)
+    near = sequences.step((0, 0, 20))
+    far = 2**31 // sequences.cache[0].numel() + 1
+    sequences.cache, sequences.tables = (
+        half.new_cache(far + 1, 1, 64),
+        [[far, 0]],
+    )  # untouched pages
+    assert torch.equal(sequences.step((0, 0, 20)), near)

@@ -1,0 +1,98 @@
+"""The whole backend: a tiny model through the padded buffers, and the ways that a start fails."""
+
+import pytest
+import torch
+import triton
+
+from protocol.errors import StartupError
+from protocol.settings import ModelSettings
+from tests.tiny import make_batch, tiny_runner
+from tests.workers.engine.driver import attempt, bits, ids, run, tiny_engine
+from workers.backends import create_backend
+from workers.backends.cuda import CudaBackend, check
+
+# Padding rows hold anything, and the interpreter's NumPy remarks on it.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.fixture(scope="module")
+def runner():
+    return tiny_runner(SMALL, backend="cuda", device="auto", dtype="float32", max_num_seqs=4)
+
+
+def test_a_tiny_model_generates_the_reference_tokens_alone_and_in_a_batch(runner):
+    def attempts():
+        drawn = attempt(range(9, 27), max_tokens=3, seed=1, top_k=20, top_p=0.9, logprobs=2)
+        return drawn, attempt(max_tokens=4, temperature=0), attempt([4], max_tokens=2)
+
+    together = run(tiny_engine(runner, overlap=True), *attempts())
+    reference = tiny_runner(SMALL, backend="reference", dtype="float32")
+    assert [*map(ids, together)] == [*map(ids, run(tiny_engine(reference), *attempts()))]
+    assert bits(run(tiny_engine(runner), attempts()[0])[0]) == bits(together[0])
+
+
+def test_padding_changes_no_bit_and_no_slot(runner):
+    caches = [layer.cache for layer in runner.model.attentions]
+    earlier = [([1, 2, 3], 0, [0]), ([4, 5], 0, [1]), ([6, 7], 0, [2]), ([8], 0, [3])]
+    runner.forward(make_batch(runner.backend, earlier))  # fills the buffers that `batch` will use
+    batch = make_batch(runner.backend, [([9], 2, [1]), ([10, 11, 12, 13], 3, [0])])
+    eager = runner.model.forward(batch)
+    before = [cache[:4].view(torch.int32).clone() for cache in caches]
+    assert torch.equal(runner.forward(batch), eager)
+    assert all(map(torch.equal, before, (cache[:4].view(torch.int32) for cache in caches)))
+
+
+def test_only_steps_beyond_the_largest_graph_go_unpadded(half):
+    shapes = []
+
+    def forward(batch):
+        shapes.append((len(batch.token_ids), len(batch.seq_lens)))
+        return batch.token_ids + 1
+
+    captured = half.capture(forward, 70, 8)
+    for tokens in (3, 96, 97):
+        batch = make_batch(half, [(list(range(tokens)), 0, range(7))])
+        assert torch.equal(captured(batch), batch.token_ids + 1)
+    assert {(4, 4), (96, 70)} <= set(shapes)
+    assert shapes[-1] == (97, 1)
+
+
+def test_quantization_is_refused():
+    with pytest.raises(
+        StartupError, match="quantization: int8 is not available with backend: cuda"
+    ):
+        create_backend(ModelSettings(model="m", backend="cuda", quantization="int8"), torch.float16)
+
+
+def test_no_gpu_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with triton.knobs.runtime.scope(), pytest.raises(StartupError, match="needs an NVIDIA GPU"):
+        triton.knobs.runtime.interpret = False
+        create_backend(ModelSettings(model="m", backend="cuda"), torch.float16)
+
+
+def test_wrong_kernels_stop_the_start(monkeypatch):
+    attention = CudaBackend.attention
+
+    def unstable(self, qkv, *rest):
+        return attention(self, qkv, *rest) * (1 + 1e-6 * (len(qkv) == 1))
+
+    monkeypatch.setattr("workers.backends.cuda._checked", set())
+    monkeypatch.setattr(CudaBackend, "attention", unstable)
+    monkeypatch.setattr(CudaBackend, "log_softmax", lambda self, logits: logits * torch.nan)
+    monkeypatch.setattr(CudaBackend, "draw", lambda self, logits, uniform: logits.argmin(1))
+    faults = (
+        "log_softmax is off by nan%; draw picks other tokens; decode and prefill give different"
+    )
+    with pytest.raises(StartupError, match=f"{faults}.*backend: reference"):
+        create_backend(ModelSettings(model="m", backend="cuda"), torch.float32)
+
+
+def test_a_kernel_that_does_not_build_stops_the_start(half, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(half, "linear", fail)
+    with pytest.raises(StartupError, match=r"Failed to find C compiler.*backend: reference"):
+        check.check_backend(half)
