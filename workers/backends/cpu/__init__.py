@@ -1,7 +1,7 @@
 """The `cpu` backend: each op is one call into the C++ of kernels/, on float32 activations."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from ctypes import Array, pointer
 from dataclasses import dataclass
 from functools import cache
@@ -43,7 +43,9 @@ def _count_rows(x: Tensor, width: int) -> int:
 
 
 def _describe_norm(norm: Norm | None) -> native.Norm | None:
-    return norm and native.Norm(_address(norm.weight), _address(norm.bias), norm.eps)
+    if norm is None:
+        return None
+    return native.Norm(_address(norm.weight), _address(norm.bias), norm.eps)
 
 
 def _describe_layer(layer: Attention) -> native.Attention:
@@ -207,6 +209,14 @@ class CpuBackend(Backend):
             return hidden
 
         return torch.inference_mode()(run) if self._replays else forward
+
+    def limit_probes(self) -> tuple[Callable[[], int], Callable[[], int]]:
+        """For benchmarks: calls that only read and only multiply, and return how much they did."""
+        memory = untouched_bytes(1 << 30, huge_pages=True).fill_(1)
+        return (
+            lambda: self._library.baton_read_only(self.threads, memory.data_ptr(), len(memory)),
+            lambda: self._library.baton_multiply_only(self.threads),
+        )
 
     def _bind(self, batch: Batch) -> native.Batch:
         """One struct describes every batch in turn, so that recorded calls see the current one."""

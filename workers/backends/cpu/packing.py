@@ -1,6 +1,7 @@
 """Copies weights into the kernels' panels (see kernels/matrix.h), on huge pages."""
 
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import CDLL
 
@@ -44,7 +45,7 @@ class Packer:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weights: Weights) -> Packed:
-        parts = weights.parts
+        parts: Sequence[Tensor | Mxfp4] = weights.parts
         shapes = [
             (len(p.scales), p.scales.shape[1] * 32) if isinstance(p, Mxfp4) else p.shape
             for p in parts
@@ -62,21 +63,23 @@ class Packer:
             matrix.bias_values = torch.empty(rows, dtype=torch.float32).copy_(weights.bias)
             matrix.bias = matrix.bias_values.data_ptr()
         done, step = 0, max(CHUNK_VALUES // inputs // 32, 1) * 32
+        scratch = untouched_bytes(step * inputs * 4, huge_pages=False)  # the heap would fragment
         for part, shape in zip(parts, shapes, strict=True):
             for row in range(0, shape[0], step):
-                self._copy(matrix, done + row, part, slice(row, row + step))
+                values, scales = self._chunk(part, slice(row, row + step), scratch)
+                source = len(values), values.data_ptr(), values[0].nbytes, scales.data_ptr()
+                self._library.baton_pack(self._threads, matrix, done + row, *source)
             done += shape[0]
         return matrix
 
-    def _copy(self, matrix: Packed, first_row: int, part: Tensor | Mxfp4, rows: slice) -> None:
+    def _chunk(self, part: Tensor | Mxfp4, rows: slice, scratch: Tensor) -> tuple[Tensor, Tensor]:
+        """Some rows as the kernels take them, and their scales, which only MXFP4 reads."""
         if isinstance(part, Mxfp4):
-            values, scales = part.blocks[rows].contiguous(), part.scales[rows].contiguous()
-        else:
-            dtype = torch.float32 if self._dtype == torch.int8 else self._dtype
-            values = scales = part[rows].to(dtype).contiguous()  # the scales go unread
-        count = len(values)
-        source = values.data_ptr(), values.nbytes // count, scales.data_ptr()
-        self._library.baton_pack(self._threads, matrix, first_row, count, *source)
+            return part.blocks[rows].contiguous(), part.scales[rows].contiguous()
+        values, dtype = part[rows], torch.float32 if self._dtype == torch.int8 else self._dtype
+        if values.dtype != dtype or not values.is_contiguous():
+            values = scratch.view(dtype)[: values.numel()].view(values.shape).copy_(values)
+        return values, values
 
     def _allocate(self, size: int) -> Tensor:
         size += -size % 64  # whole cache lines

@@ -1,0 +1,101 @@
+"""What `baton bench` asks for: the presets, and the requests that each one makes."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+# Each is one token in any common vocabulary, so a count of words is a count of tokens.
+WORDS = "the of and to in that it was for on are as with his they at be this from have or one"
+
+EDIT_TASK = """Here is a text:
+
+The harbour at Pellworth was built in 1871, when the railway reached the coast and the slate \
+quarries needed a way to ship their stone. For fifty years it was the busiest port in the county. \
+Steamers left every morning for the cities in the south, and the quay was lined with warehouses, \
+sail lofts and lodging houses. After the quarries closed, the harbour slowly filled with sand, and \
+by 1960 only a few fishing boats could use it. The town council bought the quay in 1984, dredged \
+the channel, and turned the largest warehouse into a museum. Today Pellworth has berths for two \
+hundred yachts, a ferry to the islands in summer, and a market on the first Saturday of each month.
+
+Repeat the whole text word for word, but replace "Pellworth" with "Marsden"."""
+
+_PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}}
+# Too long to finish, so that a constrained answer has as many tokens as a free one.
+SCHEMA = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": _PERSON,
+        "required": list(_PERSON),
+        "additionalProperties": False,
+    },
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    about: str
+    # What tokens/s counts: `decode` is output after the first token, `output` is all of it over
+    # the whole run, and `prompt` is prompt tokens over the whole run.
+    counts: Literal["decode", "output", "prompt"] = "output"
+    clients: int = 1  # at once, unless there is a rate
+    rate: float | None = None  # Poisson arrivals per second
+    requests: int | None = None  # by default, one for each client
+    shared_words: int = 0  # start every prompt, in all repeats
+    prompt_words: int = 64
+    max_tokens: int = 64
+    temperature: float = 0
+    turns: int = 1  # each sends the conversation so far, and as many new words again
+    chat: str | None = None  # one message in place of random words; the answer may end early
+    constrained: bool = False
+    intruder_words: int = 0  # a prompt that arrives once all clients stream; it is not measured
+
+    @property
+    def count(self) -> int:
+        return self.requests or self.clients
+
+    def body(self, prompt: str) -> tuple[str, dict[str, Any]]:
+        """The route and the fields of one request."""
+        body: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        if self.constrained:
+            schema = {"name": "people", "schema": SCHEMA}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if self.chat:
+            return "chat/completions", body | {"messages": [{"role": "user", "content": self.chat}]}
+        return "completions", body | {"prompt": prompt, "ignore_eos": True}
+
+
+def words(count: int, seed: str) -> list[str]:
+    return random.Random(seed).choices(WORDS.split(), k=count)
+
+
+_BATCH = Workload(about="16 clients at once", clients=16, temperature=0.8)
+PRESETS = {
+    "one": Workload(about="one stream", counts="decode", prompt_words=16, max_tokens=96),
+    "prefill": Workload(
+        about="a prompt of 1,024 tokens", counts="prompt", prompt_words=1024, max_tokens=1
+    ),
+    "batch": _BATCH,
+    "json": replace(_BATCH, about="`batch`, held to a JSON schema", constrained=True),
+    "long": Workload(
+        about="one stream after 4,000 tokens", counts="decode", shared_words=3984, prompt_words=16
+    ),
+    "edit": Workload(about="edit a text", counts="decode", chat=EDIT_TASK, max_tokens=160),
+    "shared": Workload(
+        about="16 requests from 4 clients, with 512 tokens in common",
+        clients=4,
+        requests=16,
+        shared_words=512,
+        prompt_words=32,
+        max_tokens=32,
+    ),
+    "turns": Workload(about="4 conversations of 4 turns", clients=4, turns=4, max_tokens=32),
+    "disturbed": Workload(
+        about="4 streams, while a prompt of 2,048 tokens arrives",
+        counts="decode",
+        clients=4,
+        prompt_words=16,
+        intruder_words=2048,
+    ),
+}
