@@ -26,7 +26,8 @@ from protocol.messages import (
     Vocabulary,
     WorkerInfo,
 )
-from workers.engine.engine import Engine, PromptBlocks
+from workers.engine.engine import Engine
+from workers.engine.handoff import PromptBlocks
 from workers.runner import Runner
 
 logger = logging.getLogger(__name__)

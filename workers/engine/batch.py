@@ -1,5 +1,7 @@
 """Turns a step's chunks into the tensors that the model reads."""
 
+from itertools import pairwise
+
 import numpy as np
 from torch import Tensor
 
@@ -13,25 +15,25 @@ def build_batch(
     chunks: list[Chunk], backend: Backend, drawn: Tensor | None, drawn_rows: dict[Sequence, int]
 ) -> Batch:
     """A token that the host has not read yet is taken from its row of `drawn`, on the device."""
+    size = backend.block_size
     tables = np.zeros((len(chunks), max(len(c.sequence.blocks) for c in chunks)), np.int32)
     token_ids: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
     starts, lengths, unread = [0], [], []
     for row, chunk in enumerate(chunks):
-        sequence = chunk.sequence
-        token_ids += sequence.tokens[chunk.start : chunk.end]
-        if chunk.end > len(sequence.tokens):
-            unread.append((len(token_ids), drawn_rows[sequence]))
+        tokens, blocks = chunk.sequence.tokens, chunk.sequence.blocks
+        token_ids += tokens[chunk.start : chunk.end]
+        if chunk.end > len(tokens):
+            unread.append((len(token_ids), drawn_rows[chunk.sequence]))
             token_ids.append(0)
         token_ids += chunk.draft
+        span = range(chunk.start, chunk.end + len(chunk.draft))
+        positions += span
+        slots += [blocks[at // size] * size + at % size for at in span]
         starts.append(len(token_ids))
-        lengths.append(chunk.end + len(chunk.draft))
-        tables[row, : len(sequence.blocks)] = sequence.blocks
-
-    counts = np.diff(starts)
-    rows = np.arange(len(chunks)).repeat(counts)
-    positions = np.arange(len(token_ids)) + np.subtract(lengths, starts[1:])[rows]
-    blocks, offsets = np.divmod(positions, backend.block_size)
-    slots = tables[rows, blocks] * backend.block_size + offsets
+        lengths.append(span.stop)
+        tables[row, : len(blocks)] = blocks
 
     def tensor(values: list[int] | np.ndarray) -> Tensor:
         return upload(values, np.int32, backend.device)
@@ -47,6 +49,6 @@ def build_batch(
         query_starts=tensor(starts),
         seq_lens=tensor(lengths),
         block_tables=tensor(tables),
-        max_query_len=int(counts.max()),
+        max_query_len=max(end - start for start, end in pairwise(starts)),
         max_seq_len=max(lengths),
     )

@@ -10,13 +10,11 @@ The draws of a step are queued after the update, so grammars, penalties and plug
 token. A step with drafts is read at once, since its outcome decides what the next one holds.
 """
 
-from __future__ import annotations
-
 import math
 import time
 from concurrent import futures
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,20 +25,18 @@ from protocol.messages import Attempt, Load, Sampled, Scores, Vocabulary
 from protocol.settings import ModelSettings
 from workers.engine.batch import build_batch
 from workers.engine.block_pool import BlockListener, BlockPool
-from workers.engine.drafts import propose
+from workers.engine.drafts import Drafter
+from workers.engine.handoff import PromptBlocks, export_blocks, import_blocks
 from workers.engine.pace import Pace, token_work
 from workers.engine.scheduler import Chunk, Scheduler
 from workers.engine.sequence import Group, Sequence
+from workers.runner import Runner
 from workers.sampling.grammar import Grammar
 from workers.sampling.sampler import NOT_FINITE, Draws, Sampler
 from workers.sampling.transfer import upload
 
-if TYPE_CHECKING:
-    from workers.runner import Runner
-
-# Up to about this many rows, a step costs little more than reading the weights once.
-CHEAP_ROWS = {"cpu": 8, "cuda": 64}
 SCORED_LOGITS = 2**23  # the most that are held at once to score a prompt
+Reason = Literal["stop", "length"] | None
 
 
 class Row(NamedTuple):
@@ -59,15 +55,6 @@ class Flight:
     rows: list[Row]
     draws: Draws
     work: float  # of a step with prompt tokens in it; else 0
-
-
-class PromptBlocks(NamedTuple):
-    """What `Engine.prefill` made: the arguments of another engine's `receive_blocks`."""
-
-    attempt: int
-    cached_tokens: int
-    hashes: list[bytes]
-    data: np.ndarray
 
 
 class Engine:
@@ -94,8 +81,7 @@ class Engine:
         self._max_tokens = min(
             settings.max_num_batched_tokens or runner.max_batched_tokens, runner.max_batched_tokens
         )
-        cheap_rows = max(CHEAP_ROWS[backend.device.type], settings.spec_tokens + 1)
-        self._cheap_rows = min(cheap_rows, self._max_tokens) if settings.spec_tokens else 0
+        self._drafter = Drafter(self.scheduler, settings.spec_tokens, backend.device.type)
         self._pace = Pace(runner.num_parameters)
         self._compiling: dict[Group, futures.Future[dict[int, Grammar]]] = {}
         self._flight: Flight | None = None
@@ -134,19 +120,12 @@ class Engine:
 
     @torch.inference_mode()
     def receive_blocks(self, hashes: list[bytes], data: np.ndarray) -> None:
-        """Put a prompt's blocks into the prefix cache, as far as there is room."""
-        found = self.pool.take(0, self.pool.find(hashes)) or []
-        new = self.pool.take(min(len(hashes) - len(found), self.pool.num_free)) or []
-        if new:
-            self.runner.write_blocks(new, data[len(found) : len(found) + len(new)])
-        for block, block_hash in zip(new, hashes[len(found) :], strict=False):
-            self.pool.publish(block, block_hash)
-        self.pool.release(found + new, self.scheduler.caching)
+        import_blocks(self.runner, self.pool, hashes, data)
 
     @torch.inference_mode()
     def step(self) -> list[Sampled]:
         self._collect_grammars()
-        if self._flight and self._would_draft():
+        if self._flight and self._drafter.has_guess():
             self._land()
         if not self._flight:
             self._busy_since = time.perf_counter()
@@ -163,11 +142,11 @@ class Engine:
             return
         self.groups[attempt.number] = group
         # The router checks these too. Here they would end the worker, and everyone's requests.
-        for sequence in group.sequences.values():
-            if not attempt.prompt or len(sequence.tokens) > runner.max_model_len:
-                return self._fail(sequence, f"A prompt takes 1 to {runner.max_model_len} tokens.")
-            if min(sequence.tokens) < 0 or max(sequence.tokens) >= runner.logits_width:
-                return self._fail(sequence, f"The model's ids end at {runner.logits_width - 1}.")
+        first, ids = next(iter(group.sequences.values())), attempt.prompt
+        if not ids or any(s.num_known > runner.max_model_len for s in group.sequences.values()):
+            return self._fail(first, f"A prompt takes 1 to {runner.max_model_len} tokens.")
+        if min(ids) < 0 or max(ids) >= runner.logits_width:
+            return self._fail(first, f"The model's token ids end at {runner.logits_width - 1}.")
         if attempt.plan.grammar is None or group.prefill_only:
             self._enqueue(group, {})
         else:
@@ -190,26 +169,13 @@ class Engine:
             for sequence in group.sequences.values():
                 sequence.choice = choices[sequence.index]
 
-    def _would_draft(self) -> bool:
-        running = self.scheduler.running
-        return len(running) * 2 <= self._cheap_rows and any(
-            sequence.num_pending == 1 and propose(sequence, 1) for sequence in running
-        )
-
     def _schedule(self) -> list[Chunk]:
         work = math.inf
         if self.settings.max_num_batched_tokens is None:
             work = self._pace.budget(any(s.num_output for s in self.scheduler.running))
         chunks = self.scheduler.schedule(self._max_tokens, work)
-        # Drafts only use rows that are nearly free, so under load there are none.
-        spare = self._cheap_rows - sum(chunk.end - chunk.start for chunk in chunks)
-        if spare >= len(chunks) and not self._flight:
-            for chunk in chunks:
-                sequence = chunk.sequence
-                if chunk.end == len(sequence.tokens):
-                    draft = propose(sequence, min(spare // len(chunks), self.settings.spec_tokens))
-                    if draft and self.scheduler.extend(sequence, chunk.end + len(draft)):
-                        chunk.draft = tuple(draft)
+        if not self._flight:
+            self._drafter.fill(chunks, self._max_tokens)
         return chunks
 
     def _run(self, chunks: list[Chunk]) -> None:
@@ -222,8 +188,9 @@ class Engine:
 
         rows = self._rows(chunks, hidden)
         rows.sort(key=lambda row: not row.sequence.choice.greedy)
-        places = upload([row.place for row in rows], np.int64, hidden.device)
-        logits = self.runner.logits(hidden[places]) if rows else hidden[:0]
+        if (places := [row.place for row in rows]) != list(range(len(hidden))):
+            hidden = hidden[upload(places, np.int64, hidden.device)]
+        logits = self.runner.logits(hidden) if rows else hidden
         if any(chunk.draft for chunk in chunks):
             return self._verify(rows, logits)
         work = 0.0
@@ -232,8 +199,9 @@ class Engine:
         self._flight = Flight(rows, self._draw(rows, logits), work)
         if not self._overlap:
             return self._land()
-        for row in rows:
-            row.sequence.num_known += row.sequence.num_known + 1 < row.sequence.group.max_len
+        for sequence, *_ in rows:
+            if sequence.num_known + 1 < sequence.group.max_len:  # a last token is never computed
+                sequence.num_known += 1
 
     def _rows(self, chunks: list[Chunk], hidden: Tensor) -> list[Row]:
         """The tokens to draw. Prompts are scored on the way, and those that draw none end."""
@@ -246,11 +214,14 @@ class Engine:
                 self._score_prompt(chunk, hidden[start:end])
             if sequence.finished or chunk.end < len(sequence.tokens):
                 continue
-            if chunk.end >= sequence.group.max_len:
-                self._finish_without_token(sequence)
-                continue
-            for i, guess in enumerate((*chunk.draft, None)):
-                rows.append(Row(sequence, sequence.num_output + i, last + i, guess))
+            if sequence.group.prefill_only:
+                self.prefilled.append(export_blocks(self.runner, sequence))
+                self._finish(sequence)
+            elif chunk.end >= sequence.group.max_len:
+                self._emit(sequence, None, "length")
+            else:
+                for i, guess in enumerate((*chunk.draft, None)):
+                    rows.append(Row(sequence, sequence.num_output + i, last + i, guess))
         return [row for row in rows if not row.sequence.finished]
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> None:
@@ -282,10 +253,11 @@ class Engine:
             ]
             now = [rows[i] for i in due]
             over = self._update(now, self._draw(now, logits[upload(due, np.int64, logits.device)]))
+            over.update(row.sequence for row in rows if row.sequence.finished)
             left = [i for i in left if i not in due and rows[i].sequence not in over]
-            left = [i for i in left if not rows[i].sequence.finished]
 
     def _land(self) -> None:
+        """Read the step that is in flight, if there is one."""
         if flight := self._flight:
             self._flight = None
             self._update(flight.rows, flight.draws)
@@ -310,39 +282,20 @@ class Engine:
                 sequence.num_computed += 1
             else:
                 over.add(sequence)
-            if token in sequence.choice.stop_ids:
-                self._emit(sequence, row.position, token, "stop", scores)
-            elif sequence.num_known >= sequence.group.max_len:
-                self._emit(sequence, row.position, token, "length", scores)
-            else:
-                self._emit(sequence, row.position, token, None, scores)
+            full: Reason = "length" if sequence.num_known >= sequence.group.max_len else None
+            self._emit(
+                sequence, token, "stop" if token in sequence.choice.stop_ids else full, scores
+            )
         return over
 
     def _emit(
-        self,
-        sequence: Sequence,
-        position: int,
-        token: int | None,
-        reason: Literal["stop", "length"] | None,
-        scores: Scores | None = None,
+        self, sequence: Sequence, token: int | None, reason: Reason, scores: Scores | None = None
     ) -> None:
+        position = sequence.num_output - (token is not None)
         number, report = sequence.group.attempt.number, None if position else sequence.group.report
         self._out.append(Sampled(number, sequence.index, position, token, reason, scores, report))
         if reason:
             self._finish(sequence)
-
-    def _finish_without_token(self, sequence: Sequence) -> None:
-        group = sequence.group
-        if not group.prefill_only:
-            return self._emit(sequence, sequence.num_output, None, "length")
-        assert group.report is not None
-        count = (len(sequence.tokens) - 1) // self.scheduler.block_size
-        data = self.runner.read_blocks(sequence.blocks[:count].tolist()) if count else np.empty(0)
-        cached = group.report.cached_tokens
-        self.prefilled.append(
-            PromptBlocks(group.attempt.number, cached, sequence.hashes[:count], data)
-        )
-        self._finish(sequence)
 
     def _fail(self, sequence: Sequence, error: str) -> None:
         number = sequence.group.attempt.number

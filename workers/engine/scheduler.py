@@ -47,7 +47,10 @@ class Scheduler:
         if not self.caching:
             # With a salt of its own, its choices still share their prompt, and nobody else does.
             group.salt = str(next(self._arrivals))
+        hashes: list[bytes] = []
+        extend_hashes(hashes, group.attempt.prompt, self.block_size, group.salt)
         for sequence in group.sequences.values():
+            sequence.hashes = hashes.copy()
             sequence.order = (group.attempt.params.priority, next(self._arrivals))
             insort(self.waiting, sequence, key=ORDER)
 

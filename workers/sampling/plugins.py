@@ -56,7 +56,7 @@ class Plugins:
         processor = self._processors[number]
         if together or len(rows) == 1:
             places = upload(list(rows), np.int64, logits.device)
-            given = logits[places]
+            given = logits.index_select(0, places)
             try:
                 result = processor.apply(given, [c.plugins[number] for c in rows.values()])
                 if not isinstance(result, Tensor) or result.shape != given.shape:

@@ -92,7 +92,7 @@ class Sampler:
         counts = {i: n for i, c in enumerate(choices) if (n := c.params.logprobs) is not None}
         scored = self._upload(list(counts), np.int64) if counts else None
         if counts and self._raw:
-            logprobs = self._narrow(self.backend.log_softmax(logits[scored]))
+            logprobs = self._narrow(self.backend.log_softmax(logits.index_select(0, scored)))
 
         logits = self._narrow(logits)
         self._mask(logits, choices, positions)
@@ -126,7 +126,7 @@ class Sampler:
         if not counts:
             return Draws(choices, tokens, peaks)
         if not self._raw:
-            logprobs = self.backend.log_softmax(logits[scored])
+            logprobs = self.backend.log_softmax(logits.index_select(0, scored))
         measured = measure(self.backend, logprobs, tokens[scored], max(counts.values()))
         return Draws(choices, tokens, peaks, *measured)
 

@@ -10,7 +10,7 @@ def follow(prompt, output):
     tokens, steps, wasted = list(prompt), 0, 0
     lookup = Lookup(tokens)
     while rest := output[len(tokens) - len(prompt) :]:
-        guess = lookup.guess(7)
+        guess = lookup.guess(7, min_odds=0.425)
         kept = next((i for i, token in enumerate(guess) if [token] != rest[i : i + 1]), len(guess))
         tokens += rest[: kept + 1]
         steps, wasted = steps + 1, wasted + len(guess) - kept
@@ -45,7 +45,7 @@ def test_lookup_catches_up_after_a_long_pause():
     tokens = list(range(500))
     lookup = Lookup(tokens)
     tokens += range(300)
-    assert lookup.guess(3) == [300, 301, 302]
+    assert lookup.guess(3, min_odds=0.425) == [300, 301, 302]
 
 
 def test_drafts_save_steps_alone_and_are_dropped_under_load():
