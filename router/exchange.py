@@ -89,6 +89,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.state, self._send = scope["state"], send
+        self.logged = self.state["logged"]  # for the log line; never the client's text
         try:
             if (data := await self._read_body(scope, receive)) is None:
                 return
@@ -123,7 +124,7 @@ class Exchange(Response):
 
         body = await compute(decode_body, data)
         self.pool = find_pool(self._pools, name := body.get("model"))
-        self.model = self.state["model"] = name if name in [*self._pools] else self.pool.name
+        self.model = self.logged["model"] = name if name in [*self._pools] else self.pool.name
         served: Served = await self.pool.served()
         self.checked = await compute(
             validate, body, self._route.fields, served, self._route.defaults

@@ -39,6 +39,7 @@ class Gate:
         headers, state, started = Headers(scope=scope), scope["state"], time.monotonic()
         given = headers.get("x-request-id", "")
         state["request_id"] = given if REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+        state["logged"] = {}
 
         async def send_marked(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -85,14 +86,8 @@ class Gate:
         if status >= 400 and status != 499 and scope["path"] != "/health":
             self._metrics.rejections.labels(str(status)).inc()
         line = f"{scope['method']} {quote(scope['path'][:200])} {status} {seconds:.3f}s"
-        line += f" id={state['request_id']}" + (
-            f" model={state['model']}" if "model" in state else ""
-        )
-        line += (
-            " prompt_tokens={} completion_tokens={}".format(*state["tokens"])
-            if "tokens" in state
-            else ""
-        )
+        facts = {"id": state["request_id"]} | state["logged"]
+        line += "".join(f" {key}={value}" for key, value in facts.items())
         # Probes, scrapes and the console poll all day.
         polled = scope["path"] in ("/health", "/metrics", "/status") and status != 401
         log.log(logging.DEBUG if polled else logging.INFO, line)

@@ -73,7 +73,7 @@ def decode_body(data: bytes | bytearray) -> dict[str, Any]:
 def validate(
     body: dict[str, Any], fields: Sequence[Field], served: Served, defaults: Values
 ) -> Checked:
-    checked = Checked(fields)
+    checked, defaults = Checked(fields), defaults | served.defaults
     given = _flatten(body, checked)
     for row in fields:
         try:
@@ -84,10 +84,10 @@ def validate(
         except Invalid as fault:
             checked.problems.append(Problem(row.name, str(fault)))
     checked.ignored += given
-    for key, message in list(_conflicts(checked)):
+    for key, message in list(_conflicts(checked, defaults)):
         checked.add(Problem(key, message))
         checked.values.pop(key, None)
-    _assemble(checked, served.defaults | defaults | {"seed": secrets.randbits(53)})
+    _assemble(checked, defaults | {"seed": secrets.randbits(53)})
     return checked
 
 
@@ -138,10 +138,11 @@ def _read(row: Field, raw: Any, served: Served, checked: Checked) -> None:
         checked.values[key], checked.sources[key] = item, row.name
 
 
-def _conflicts(checked: Checked) -> Iterator[tuple[str, str]]:
+def _conflicts(checked: Checked, defaults: Values) -> Iterator[tuple[str, str]]:
     """The rules that join two fields. One that is invalid by itself is not blamed again."""
     get, broken = checked.values.get, {problem.param for problem in checked.problems}
-    n, max_tokens = get("n", 1), get("max_tokens")
+    n = get("n", 1)
+    max_tokens = get("max_tokens", None if "max_tokens" in broken else defaults.get("max_tokens"))
     if max_tokens == 0 and not (get("echo") or get("echo_message") or "echo" in broken):
         yield "max_tokens", "must be at least 1, unless echo is true; got 0"
     if max_tokens is not None and get("min_tokens", 0) > max_tokens:

@@ -69,7 +69,10 @@ class Dialect(Route):
             try:
                 await (self._stream() if self.options.stream else self._collect())
             finally:
-                exchange.state["tokens"] = (self.prompt_tokens, self.completion_tokens)
+                exchange.logged["prompt_tokens"] = self.prompt_tokens
+                exchange.logged["completion_tokens"] = self.completion_tokens
+                if positions := self.run.resumed_at[:8]:
+                    exchange.logged["resumed_at"] = ",".join(map(str, positions))
 
     async def _batches(self) -> AsyncIterator[list[tuple[int, Delta]]]:
         while True:

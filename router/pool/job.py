@@ -24,6 +24,7 @@ class Run:
         self.error: ApiError | None = None
         self.news = asyncio.Event()
         self.fingerprint = ""
+        self.resumed_at: list[int] = []  # the output position at each hand-over, for the log
 
 
 @dataclass(eq=False)

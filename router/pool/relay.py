@@ -156,10 +156,12 @@ class Relay:
 
     def hand_over(self, job: Job, cause: str, park: bool = False) -> None:
         """End the job's attempt. `dispatch` starts the next, unless it is parked."""
-        if (plugin := job.run.prepared.stateful) and any(job.choices.values()):
+        position = max(map(len, job.choices.values()))
+        if (plugin := job.run.prepared.stateful) and position:
             message = f"The request cannot be handed over ({cause}): {plugin} is stateful."
             return self.end(job.run, ApiError(503, message))
-        self._metrics.count_hand_over(cause, mid_stream=any(job.choices.values()))
+        self._metrics.count_hand_over(cause, mid_stream=position > 0)
+        job.run.resumed_at.append(position)
         self._retract(job)
         job.stage = "parked" if park else "waiting"
         if not park:
