@@ -118,12 +118,13 @@ def test_blocks_move_on_every_rank_though_their_shares_differ(lead, family):
 
 
 def test_ranks_listen_on_loopback_only(lead, followers, family):
+    earlier = set(psutil.Process().net_connections())
     lead(family("llama2")[0], backend="reference")
     for process in followers:
         sockets = psutil.Process(process.pid).net_connections()
         assert {entry.laddr.ip.removeprefix("::ffff:") for entry in sockets} == {"127.0.0.1"}
-    ours = [entry for entry in psutil.Process().net_connections() if entry.status == "LISTEN"]
-    assert {entry.laddr.ip for entry in ours} == {"127.0.0.1"}
+    ours = set(psutil.Process().net_connections()) - earlier
+    assert {entry.laddr.ip for entry in ours if entry.status == "LISTEN"} == {"127.0.0.1"}
 
 
 def test_a_step_fails_once_a_rank_is_dead(lead, followers, family):

@@ -3,12 +3,13 @@
 import json
 import platform
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.tiny import make_batch, run_chunks
-from tests.workers.models.families import CASES, TOKENS, WINDOW, edit, load
+from tests.workers.models.families import CASES, SMALL, TOKENS, WINDOW, edit, load
 from workers.models import ARCHITECTURES
 
 TOLERANCE = 2e-4
@@ -54,6 +55,16 @@ def test_bits_depend_on_no_chunking_batch_or_thread_count(family, case):
     stranger = (TOKENS[::-1][:9], 0, [len(table)])
     batch = make_batch(runner.backend, [stranger, (TOKENS[size:], size, table)])
     assert torch.equal(runner.logits(runner.forward(batch))[9:], whole[size:])
+
+
+def test_the_family_that_the_docs_add_works(family, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/models.md").read_text()
+    (tmp_path / "docs_mixtral.py").write_text(page.split("```python\n")[1].split("```")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(ARCHITECTURES, "MixtralForCausalLM", "docs_mixtral:Mixtral")
+    monkeypatch.setitem(CASES, "mixtral", ("MixtralForCausalLM", SMALL))
+    folder, expected = family("mixtral")
+    assert error(load(folder), expected) < TOLERANCE
 
 
 def zeroed(suffix):
