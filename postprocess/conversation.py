@@ -13,15 +13,16 @@ from protocol.request import Chat, Message, Tool, ToolCall
 Json = dict[str, Any]
 
 _CONTINUE_HERE = "\ue000continue\ue000"  # private-use characters, which no template treats apart
-_TOOL_GUIDE = """You can call functions to get information or to act.
-
-You have access to the following tools:
+# Small models copy any tag but the calls' own, and call again unless a result tells them not to.
+_TOOL_GUIDE = """You have access to the following tools:
 <tools>{tools}</tools>
 
-To call functions, reply in exactly this format, with no other text:
+When a question needs a tool, reply with only the call, in this format:
 {example}
-
-Each result comes back inside <tool_response> tags. Use the results to answer in plain text."""
+When it needs none, or you already have the result, answer in plain text."""
+_AFTER_RESULTS = (
+    "Do not repeat that call. Tell me the answer in plain text, unless you need another tool."
+)
 
 
 class Abilities:
@@ -35,7 +36,7 @@ class Abilities:
         def exchange(*ids: str, **said: str) -> list[Message]:
             calls = tuple(ToolCall(id, f"probe_call_{id}", '{"a": "b"}') for id in ids)
             results = [Message(role="tool", content=f"result_{id}", tool_call_id=id) for id in ids]
-            return [question, Message(role="assistant", tool_calls=calls, **said), *results]  # type: ignore[arg-type]
+            return [question, Message(role="assistant", tool_calls=calls, **said), *results]
 
         one, two = "a" * 9, "b" * 9
         offer, history = self._try([question], tool), self._try(exchange(one), tool)
@@ -134,13 +135,16 @@ def _calls_as_text(messages: list[Message], formats: Formats) -> list[Message]:
     """Calls as the model writes them, and each run of results as one user message."""
     plain: list[Message] = []
     results: list[str] = []
+    names: dict[str | None, str] = {}
     for place, message in enumerate(messages, 1):
         if message.role == "tool":
-            results.append(f"<tool_response>\n{message.content}\n</tool_response>")
+            name = names.get(message.tool_call_id, "the call")
+            results.append(f"Result of {name}: {message.content}")
             if place == len(messages) or messages[place].role != "tool":
-                plain.append(Message(role="user", content="\n".join(results)))
+                plain.append(Message(role="user", content="\n\n".join([*results, _AFTER_RESULTS])))
                 results = []
         elif message.tool_calls:
+            names = {call.id: call.name for call in message.tool_calls}
             calls = formats.tools.write((c.name, _arguments(c)) for c in message.tool_calls)
             content = f"{message.content}\n{calls}" if message.content else calls
             plain.append(msgspec.structs.replace(message, content=content, tool_calls=()))

@@ -11,7 +11,7 @@ from postprocess.model_text import ModelText
 from postprocess.reader import Parsing, ValueKind
 from protocol.errors import Problem, shown
 from protocol.messages import Prepare, Prepared
-from protocol.request import Chat, Plan, Thinking, Tool
+from protocol.request import Chat, Plan, Request, Thinking, Tool
 
 MAX_COUNTED_TOKENS = 2**18  # for `count_only`, unless the context is longer
 MAX_BAD_WORD_CHARACTERS = 2**16
@@ -31,6 +31,14 @@ def prepare(call: Prepare, model: ModelText | None, plugins: list[Any]) -> Prepa
     reply.problems = list(dict.fromkeys(reply.problems))
     reply.ignored = list(dict.fromkeys(reply.ignored))
     return Prepared(call.call, reply.problems) if reply.problems else reply
+
+
+def needs_grammar(request: Request) -> bool:
+    chat = request.chat
+    if request.constraint or not (chat and chat.tools):
+        return request.constraint is not None
+    strict = chat.tool_choice == "auto" and any(tool.strict for tool in chat.tools)
+    return strict or chat.tool_choice == "required"
 
 
 class _Preparation:
@@ -188,9 +196,11 @@ class _Preparation:
         tags = model.formats.reasoning
         if self.params.thinking_token_budget is None:
             return None
-        if tags is None:
+        # The worker counts between exact tokens, and tags that are mere text have many spellings.
+        if tags is None or model.tokenizer.added_ids.keys().isdisjoint(tags.markers):
             self.reply.ignored.append("thinking_token_budget")
-        if tags is None or parsing.reasoning == "no":
+            return None
+        if parsing.reasoning == "no":
             return None
         end = tags.end if parsing.tools else tags.end + tags.answer
         start_ids, end_ids = (tuple(model.tokenizer.encode(tag)) for tag in (tags.start, end))
@@ -199,7 +209,7 @@ class _Preparation:
     def grammar(self, model: ModelText, parsing: Parsing, tools: list[Tool]) -> str | None:
         chat, constraint = self.request.chat, self.request.constraint
         required = bool(chat and tools and chat.tool_choice == "required")
-        if not (constraint or required or any(tool.strict for tool in tools)):
+        if not (needs_grammar(self.request) and (constraint or tools)):
             return None
         builder = AnswerGrammar(model, parsing)
         grammar = builder.build(constraint, tools, required)

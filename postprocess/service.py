@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from postprocess.model_text import ModelText
-from postprocess.prepare import NEEDS_TOKENIZER, prepare
+from postprocess.prepare import NEEDS_TOKENIZER, needs_grammar, prepare
 from postprocess.stream import Gap, Stream
 from protocol.channel import HEARTBEAT_SECONDS, Inbox, Outbox, Pulse
 from protocol.errors import Problem
@@ -45,6 +45,8 @@ class TextService:
         self._streams: dict[int, Stream] = {}
         self._progress, self._closed = 0, False
         self._calls = ThreadPoolExecutor(CALL_THREADS, thread_name_prefix="prepare")
+        # These may wait seconds for the grammar checker, and must not keep the others waiting.
+        self._grammar_calls = ThreadPoolExecutor(CALL_THREADS, thread_name_prefix="grammar")
         self._inbox: Inbox[ToPostprocess] = Inbox(launch.network, ToPostprocess)
         self._router = Outbox(launch.network, launch.router_address)
         self._pulse = Pulse(
@@ -78,7 +80,8 @@ class TextService:
                     self._handle(message)
         finally:
             self.close()
-            self._calls.shutdown(cancel_futures=True)
+            for calls in (self._calls, self._grammar_calls):
+                calls.shutdown(cancel_futures=True)
             self._inbox.close()
             if self._model:
                 self._model.checker.close()
@@ -100,6 +103,8 @@ class TextService:
                 stream.forget(choice)
                 if not stream.positions:
                     del self._streams[number]
+            case Prepare() if needs_grammar(message.request):
+                self._grammar_calls.submit(self._answer, message)
             case Prepare() | Detokenize():
                 self._calls.submit(self._answer, message)
 

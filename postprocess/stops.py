@@ -8,6 +8,9 @@ class Stops:
     def __init__(self, strings: Iterable[str]) -> None:
         self._strings = sorted(set(strings) - {""})
         self._initials = {string[0] for string in self._strings}
+        self._ending_in: dict[str, list[str]] = {}
+        for string in self._strings:
+            self._ending_in.setdefault(string[-1], []).append(string)
         self._held = ""
 
     def push(self, new: str, *, armed: bool, last: bool) -> tuple[str, str | None]:
@@ -21,7 +24,8 @@ class Stops:
         if armed:
             matches = [
                 (start + len(string), start, string)
-                for string in self._strings
+                for final in self._ending_in.keys() & new
+                for string in self._ending_in[final]
                 if (start := text.find(string, max(0, len(self._held) - len(string) + 1))) >= 0
             ]
             if matches:

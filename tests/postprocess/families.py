@@ -88,6 +88,10 @@ FAMILIES = {
         "tags": ["<think>", "</think>", "<tool_call>", "</tool_call>"],
     },
     "opens_think": {"template": template(HERMES_CALL, ending="assistant: <think>\n")},
+    "opens_think_token": {
+        "template": template(HERMES_CALL, ending="assistant: <think>\n"),
+        "special": ["<think>", "</think>"],
+    },
     "unknown_calls": {"template": template("<invoke {{ f.name }}/>")},
     "qwen3_coder": {
         "template": template("<tool_call>\n<function={{ f.name }}>\n</function>\n</tool_call>"),

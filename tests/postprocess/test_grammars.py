@@ -296,14 +296,14 @@ def test_only_a_strict_tool_must_be_enforced_in_full(plain):
     assert prepared(plain, chat=chat(tools=TOOLS)).plan.grammar is None
 
 
-@pytest.mark.parametrize("name", THINKERS)
+@pytest.mark.parametrize("name", ["qwen3", "opens_think_token", "mistral_args", "harmony"])
 @pytest.mark.parametrize("tools", [(), TOOLS])
 def test_a_grammar_admits_the_tokens_forced_at_the_thinking_budget(family, name, tools):
     model = family(name)
     request = {"chat": chat(tools=tools), "constraint": constraint("regex", " [0-9]")}
     attempt = attempt_for(model, Params(thinking_token_budget=2), **request)
     thinking = attempt.plan.thinking
-    assert thinking.open == (name == "opens_think")
+    assert thinking.open == (name == "opens_think_token")
     ids = [*([] if thinking.open else thinking.start), *output_ids(model, "the cat"), *thinking.end]
     matcher = matcher_for(model, attempt.plan.grammar)
     for token_id in ids:

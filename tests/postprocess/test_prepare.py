@@ -157,6 +157,7 @@ def test_what_the_model_cannot_honour_is_named(family):
 
     colour = "chat_template_kwargs.colour"
     assert ignored("plain", "none") == [colour, "reasoning_effort", "thinking_token_budget"]
+    assert "thinking_token_budget" in ignored("opens_think", "high")  # its tags are mere text
     assert ignored("qwen3", "high") == [colour, "reasoning_effort"]
     assert ignored("qwen3", "none") == ignored("harmony", "high") == [colour]
 

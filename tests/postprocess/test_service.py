@@ -27,7 +27,7 @@ from protocol.messages import (
     Step,
     ToRouter,
 )
-from protocol.request import Params, Plan, Request
+from protocol.request import Constraint, Params, Plan, Request
 from protocol.settings import ModelSettings
 from tests.postprocess.families import NO_TOOLS, write_text_files
 
@@ -158,6 +158,7 @@ def test_a_failure_stays_with_its_own_request(peer):
 
 
 def test_a_slow_call_holds_up_neither_streams_nor_other_calls(peer):
+    Gate.opened.clear()
     slow, exiting = (Request(params=Params(extra_args={"do": do})) for do in ("wait", "exit"))
     peer.outbox.send(Prepare(5, slow, 99, None))
     (the,) = peer.encode("the")
@@ -166,6 +167,17 @@ def test_a_slow_call_holds_up_neither_streams_nor_other_calls(peer):
     assert peer.ask(Prepare(6, exiting, 99, None), Prepared).problems
     Gate.opened.set()
     assert peer.receive(Prepared) == Prepared(5)
+
+
+def test_a_queue_of_slow_grammars_holds_up_no_other_call(peer):
+    Gate.opened.clear()
+    regex = Constraint(param="regex", kind="regex", value="a")
+    slow = Request(constraint=regex, params=Params(extra_args={"do": "wait"}))
+    for call in range(1, 20):
+        peer.outbox.send(Prepare(call, slow, 99, None))
+    assert len(peer.encode("the cat")) == 2
+    Gate.opened.set()
+    assert sorted(peer.receive(Prepared).call for _ in range(19)) == list(range(1, 20))
 
 
 def test_without_a_tokenizer_ids_pass_through():

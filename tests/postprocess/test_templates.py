@@ -168,15 +168,15 @@ def test_a_bad_setting_stops_the_start(tmp_path, settings, message):
 @pytest.mark.parametrize("name", ["plain", "unknown_calls"])
 def test_tools_and_history_are_written_out_where_the_template_cannot(family, name):
     text = text_of(family(name), *HISTORY, tools=TOOLS)
-    assert re.match(r'(<s>)?system: You can call.*"name": "weather"', text, re.DOTALL)
+    assert re.match(r'(<s>)?system: You have.*"name": "weather"', text, re.DOTALL)
     assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in text
-    assert "user: <tool_response>\nnoon\n</tool_response>\n<tool_response>\nrain\n" in text
+    assert "user: Result of now: noon\n\nResult of weather: rain\n" in text
 
 
 def test_the_tool_guide_joins_the_first_message_where_there_can_be_no_other(family):
     own = Message(role="system", content="Be brief.")
-    assert text_of(family("plain"), own, tools=TOOLS).startswith("system: Be brief.\n\nYou can")
-    assert text_of(family("no_system"), tools=TOOLS).startswith("user: You can")
+    assert text_of(family("plain"), own, tools=TOOLS).startswith("system: Be brief.\n\nYou have")
+    assert text_of(family("no_system"), tools=TOOLS).startswith("user: You have")
 
 
 @pytest.mark.parametrize("name", ["plain", "qwen3"])
