@@ -98,7 +98,8 @@ class Drafter:
             return []
         grammar = sequence.choice.grammar
         if grammar and (forced := grammar.forced()):
-            return forced[:limit]
+            # A tokenizer can have ids that the model lacks, and could not embed.
+            return forced[:limit] if max(forced) < sequence.choice.rules.vocab_size else []
         sequence.lookup = sequence.lookup or Lookup(sequence.tokens)
         guess = sequence.lookup.guess(limit, self._min_odds + rows / self._cheap_rows)
         return grammar.valid_prefix(guess) if grammar and guess else guess

@@ -188,7 +188,7 @@ class Engine:
 
         rows = self._rows(chunks, hidden)
         rows.sort(key=lambda row: not row.sequence.choice.greedy)
-        if (places := [row.place for row in rows]) != list(range(len(hidden))):
+        if (places := [row.place for row in rows]) != list(range(hidden.shape[0])):
             hidden = hidden[upload(places, np.int64, hidden.device)]
         logits = self.runner.logits(hidden) if rows else hidden
         if any(chunk.draft for chunk in chunks):
@@ -283,9 +283,8 @@ class Engine:
             else:
                 over.add(sequence)
             full: Reason = "length" if sequence.num_known >= sequence.group.max_len else None
-            self._emit(
-                sequence, token, "stop" if token in sequence.choice.stop_ids else full, scores
-            )
+            reason: Reason = "stop" if token in sequence.choice.stop_ids else full
+            self._emit(sequence, token, reason, scores)
         return over
 
     def _emit(

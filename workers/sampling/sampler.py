@@ -135,7 +135,8 @@ class Sampler:
 
     def _narrow(self, values: Tensor) -> Tensor:
         """Without the padding that many checkpoints have after their last token."""
-        return values[:, : self.vocab_size].contiguous()
+        padded = values.shape[1] > self.vocab_size
+        return values[:, : self.vocab_size].contiguous() if padded else values
 
     def _mask(self, logits: Tensor, choices: list[Choice], positions: list[int]) -> None:
         masks = {

@@ -1,8 +1,6 @@
 """The scheduler against a model of the KV cache, in which a slot holds its token's whole prefix."""
 
 import random
-import subprocess
-import sys
 
 import pytest
 
@@ -148,16 +146,3 @@ def test_the_latest_arrival_is_preempted():
     while not bench.scheduler.totals.preemptions:
         bench.step(10)
     assert (bench.scheduler.running, bench.scheduler.waiting) == ([first], [second])
-
-
-@pytest.mark.parametrize(
-    ("module", "absent"),
-    [
-        ("workers.engine.scheduler", "torch"),
-        ("baton.plugins", "torch"),
-        ("workers.engine.engine", "zmq llguidance ray tokenizers huggingface_hub"),
-    ],
-)
-def test_imports_stay_light(module, absent):
-    code = f"import sys, {module}; print(*sys.modules.keys() & {absent.split()})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from protocol.request import Plan, Thinking
+from tests.tiny import tiny_runner
 from tests.workers.engine.driver import (
     END,
     attempt,
@@ -101,3 +102,25 @@ def test_streams_run_and_aborts_work_while_a_grammar_compiles(engine, monkeypatc
     engine.abort(slow.number, 0)
     release.set()
     assert list(drain(engine)) == [(slow.number, 1)]
+
+
+@pytest.mark.parametrize("special", [0, END])
+@pytest.mark.parametrize("rules", ["start: /7+/", "start: /7{1,4}/ <think>? /7{0,3}/"])
+def test_special_tokens_in_a_draft_leave_the_matcher_alone(engine, rules, special):
+    seven = tiny_tokenizer().token_to_id("7")
+    asked = {"prompt": ([seven] * 4 + [special]) * 3, "plan": Plan(grammar=lark(rules))}
+    asked |= {"logit_bias": {seven: 100}}
+    plain = tiny_engine(vocabulary=tiny_vocabulary(), spec_tokens=0)
+    tokens = generate(engine, **asked)
+    assert tokens == generate(plain, **asked) and None not in tokens
+
+
+def test_a_forced_token_that_the_model_lacks_is_an_error_and_never_a_draft(monkeypatch):
+    engine = tiny_engine(tiny_runner({"vocab_size": 260}), tiny_vocabulary())
+    highest, forward = [], engine.runner.forward
+    monkeypatch.setattr(
+        engine.runner, "forward", lambda b: highest.append(b.token_ids.max()) or forward(b)
+    )
+    [answer] = run(engine, attempt(plan=Plan(grammar=lark('start: "1true2345"'))))
+    assert "given the grammar" in answer[-1].error
+    assert max(highest) < 260
