@@ -2,7 +2,17 @@
 
 from router.dialects.chat import ChatCompletions
 from router.dialects.completions import Completions
+from router.dialects.messages import CountTokens, Messages
+from router.dialects.responses import Responses
 from router.dialects.tokenize import Detokenizer, Tokenize
 from router.exchange import Route
 
-ROUTES: tuple[type[Route], ...] = (ChatCompletions, Completions, Tokenize, Detokenizer)
+ROUTES: tuple[type[Route], ...] = (
+    ChatCompletions,
+    Completions,
+    Responses,
+    Messages,
+    CountTokens,
+    Tokenize,
+    Detokenizer,
+)
