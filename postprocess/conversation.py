@@ -41,9 +41,10 @@ class Abilities:
         one, two = "a" * 9, "b" * 9
         offer, history = self._try([question], tool), self._try(exchange(one), tool)
         self.sample = offer + history
-        self.system = "probe_rule" in self._try(
-            [Message(role="system", content="probe_rule"), question]
-        )
+        rule = Message(role="system", content="probe_rule")
+        self.system = rule.content in self._try([rule, question])
+        later = [question, Message(role="assistant", content="Yes"), rule, question]
+        self.later_system = rule.content in self._try(later) + self._try(later, tool)
         self.tools = tool.name in offer
         self.bare_tools = tool.name in self._try([question], Tool(tool.name))
         self.calls = f"probe_call_{one}" in history and f"result_{one}" in history
@@ -75,6 +76,8 @@ class Conversation:
         if chat.continue_final_message:
             last = messages[-1]
             messages[-1] = msgspec.structs.replace(last, content=f"{last.content}{_CONTINUE_HERE} ")
+        if not self.can.later_system:
+            messages = _one_system_message(messages)
         if self.can.calls and formats.template_agrees:
             messages = self._reshape_calls(messages)
         else:
@@ -129,6 +132,27 @@ class Conversation:
         else:
             content = f"{guide}\n\n{first.content}"
         return [msgspec.structs.replace(first, content=content), *messages[1:]]
+
+
+def _one_system_message(messages: list[Message]) -> list[Message]:
+    """Later ones join a neighbour that is not the assistant's, so that roles still alternate."""
+    joined: list[Message] = []
+    for message in messages:
+        before = joined[-1] if joined else None
+        if before and before.role != "assistant" and message.role == "system":
+            kept = before
+        elif before and len(joined) > 1 and before.role == "system" and message.role != "assistant":
+            kept = message
+        else:
+            joined.append(message)
+            continue
+        joined[-1] = msgspec.structs.replace(kept, content=f"{before.content}\n\n{message.content}")
+    return [
+        msgspec.structs.replace(message, role="user")
+        if place and message.role == "system"
+        else message
+        for place, message in enumerate(joined)
+    ]
 
 
 def _calls_as_text(messages: list[Message], formats: Formats) -> list[Message]:

@@ -40,8 +40,9 @@ SWITCH_SECONDS = 0.0005
 class TextService:
     def __init__(self, launch: Launch) -> None:
         settings = launch.settings
-        self._model = None if settings.skip_tokenizer_init else ModelText(settings)
+        # Plug-ins first, since importing one may register a chat template.
         self._plugins = load_logits_processors(settings.logits_processors)
+        self._model = None if settings.skip_tokenizer_init else ModelText(settings)
         self._streams: dict[int, Stream] = {}
         self._progress, self._closed = 0, False
         self._calls = ThreadPoolExecutor(CALL_THREADS, thread_name_prefix="prepare")

@@ -9,6 +9,11 @@ from postprocess.reader import Reader, Reading
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
+def read_tagged(opener: str, closer: str | None, reader: Reader) -> Reading[None]:
+    yield from reader.accept(opener)
+    yield from read_objects(reader, closer)
+
+
 def read_objects(reader: Reader, closer: str | None = None) -> Reading[None]:
     """One call, or several with or without a list's brackets, and then the closing tag."""
     listed = yield from reader.symbol("[")

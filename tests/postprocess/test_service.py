@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from postprocess.service import TextService
+from protocol import plugins
 from protocol.channel import Inbox, Outbox
 from protocol.messages import (
     Abort,
@@ -103,8 +104,8 @@ def serving(**settings):
 
 @pytest.fixture
 def peer(tmp_path):
-    plugins = (f"{__name__}:Gate",)
-    with serving(model=write_text_files(tmp_path, NO_TOOLS), logits_processors=plugins) as peer:
+    named = (f"{__name__}:Gate",)
+    with serving(model=write_text_files(tmp_path, NO_TOOLS), logits_processors=named) as peer:
         yield peer
 
 
@@ -178,6 +179,20 @@ def test_a_queue_of_slow_grammars_holds_up_no_other_call(peer):
     assert len(peer.encode("the cat")) == 2
     Gate.opened.set()
     assert sorted(peer.receive(Prepared).call for _ in range(19)) == list(range(1, 20))
+
+
+def test_a_plugin_can_register_the_template(tmp_path, monkeypatch):
+    monkeypatch.setattr(plugins, "CHAT_TEMPLATES", {})
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "registers_template.py").write_text(
+        "from protocol.plugins import CHAT_TEMPLATES\n"
+        "from baton.plugins import NoRepeatNGram\n"
+        "CHAT_TEMPLATES['mine'] = '{{ messages }}'\n"
+    )
+    (tmp_path / "config.json").write_text('{"model_type": "mine"}')
+    named = ("registers_template:NoRepeatNGram",)
+    with serving(model=write_text_files(tmp_path), logits_processors=named) as peer:
+        assert peer.service.describe().has_template
 
 
 def test_without_a_tokenizer_ids_pass_through():

@@ -179,6 +179,20 @@ def test_the_tool_guide_joins_the_first_message_where_there_can_be_no_other(fami
     assert text_of(family("no_system"), tools=TOOLS).startswith("user: You have")
 
 
+@pytest.mark.parametrize("later", ["{% continue %}", "{{ raise_exception('No') }}", ""])
+def test_later_system_messages_are_kept_whatever_the_template_does_with_them(tmp_path, later):
+    source = (
+        f"{{% for m in messages %}}{{% if m.role == 'system' and not loop.first %}}{later}"
+        "{% endif %} {{ m.role[0] }}:{{ m.content | replace('\\n\\n', '+') }}{% endfor %}"
+    )
+    roles = {"s": "system", "u": "user", "a": "assistant"}
+    messages = [Message(role=roles[r], content=str(i)) for i, r in enumerate("ssusassuas")]
+    joined = " s:0+1 u:2+3 a:4 u:5+6+7 a:8 u:9"
+    as_sent = "".join(f" {message.role[0]}:{message.content}" for message in messages)
+    model = load(write_text_files(tmp_path, source))
+    assert text_of(model, *messages) == (joined if later else as_sent)
+
+
 @pytest.mark.parametrize("name", ["plain", "qwen3"])
 def test_tool_choice_none_offers_no_tools(family, name):
     assert text_of(family(name), tools=TOOLS, tool_choice="none") == text_of(family(name))
