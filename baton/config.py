@@ -117,6 +117,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             loader = yaml.SafeLoader(file)
             content = _plain(loader, node) if (node := loader.get_single_node()) else {}
+    except yaml.reader.ReaderError as error:
+        raise StartupError(f"{path} is not text in UTF-8 or UTF-16: {error}") from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
@@ -163,6 +165,8 @@ def _typed(
             near = difflib.get_close_matches(key.lower(), [*KEYS, "models"], 1, 0.5)
             hint = f"did you mean {near[0]}?" if near else "see `baton serve --help`"
             faults.append(f"{where}{shown(key)} is not a setting; {hint}")
+        elif key == "api_key" and not value:  # an unset variable in a template, most likely
+            faults.append(f"{where}api_key: cannot be empty; remove it to serve without one")
         elif value is not None:
             try:
                 values[key] = _convert(key, value)

@@ -71,6 +71,8 @@ class Deployment:
             http.should_exit = True
             await serving
             await asyncio.gather(*(supervisor.stop() for supervisor in self._supervisors))
+            for pool in self._pools:
+                pool.close()
 
     def _http(self, app: Any) -> HttpServer:
         config = uvicorn.Config(

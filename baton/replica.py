@@ -8,8 +8,12 @@ from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
+from baton.resources import preferred_node
 from postprocess.actor import Postprocess
 from workers.actor import Worker, actor_name
 
@@ -31,21 +35,30 @@ async def in_thread(function: Callable[..., Any], *arguments: Any) -> Any:
     return await asyncio.wrap_future(result)
 
 
+def _near(node: str | None) -> Any:
+    """On that node, unless it is full or gone."""
+    return node and NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
+
+
 class RayReplica:
     def __init__(self, actors: list[Any], group: PlacementGroup | None = None) -> None:
         self._actors, self._group = actors, group
         self.size = len(actors)
 
     @classmethod
-    def postprocess(cls) -> "RayReplica":
-        options = {"num_cpus": 0, "max_concurrency": CONCURRENCY, "scheduling_strategy": "SPREAD"}
+    def postprocess(cls, turn: int) -> "RayReplica":
+        where = _near(preferred_node({}, 1, turn))
+        options = {"num_cpus": 0, "max_concurrency": CONCURRENCY, "scheduling_strategy": where}
         return cls([ray.remote(Postprocess).options(**options).remote()])
 
     @classmethod
-    def worker(cls, number: int, ranks: int, bundle: dict[str, float]) -> "RayReplica":
+    def worker(cls, number: int, ranks: int, bundle: dict[str, float], turn: int) -> "RayReplica":
         """Replicas spread over the nodes; the ranks of one are packed."""
-        # A bundle cannot be empty, and on a private Ray a CPU rank asks for nothing.
-        group = ray.util.placement_group([bundle or {"memory": 1}] * ranks) if ranks > 1 else None
+        node, group = preferred_node(bundle, ranks, turn), None
+        if ranks > 1:
+            # A bundle cannot be empty, and on a private Ray a CPU rank asks for nothing.
+            bundles, strategy = [bundle or {"memory": 1}] * ranks, "STRICT_PACK" if node else "PACK"
+            group = ray.util.placement_group(bundles, strategy, _soft_target_node_id=node)
         actors = []
         for rank in range(ranks):
             options = {
@@ -54,7 +67,7 @@ class RayReplica:
                 "num_gpus": bundle.get("GPU", 0),
                 "max_concurrency": CONCURRENCY,
                 "scheduling_strategy": (
-                    PlacementGroupSchedulingStrategy(group, rank) if group else "SPREAD"
+                    PlacementGroupSchedulingStrategy(group, rank) if group else _near(node)
                 ),
             }
             actors.append(ray.remote(Worker).options(**options).remote())

@@ -125,11 +125,12 @@ class Supervisor:
         replica: Replica
         if member.role != "postprocess":
             needs = bundle(settings, self._joined)
-            replica = RayReplica.worker(member.actor, settings.tensor_parallel_size, needs)
+            turn = member.index + settings.num_workers * (member.role == "prefill")
+            replica = RayReplica.worker(member.actor, settings.tensor_parallel_size, needs, turn)
+        elif settings.num_postprocess_workers:
+            replica = RayReplica.postprocess(member.index)
         else:
-            replica = (
-                RayReplica.postprocess() if settings.num_postprocess_workers else LocalReplica()
-            )
+            replica = LocalReplica()
         self._replicas[member] = replica
         try:
             info = await self._load(member, replica)

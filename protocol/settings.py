@@ -126,7 +126,11 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
         tuple[str, ...], _about("Origins whose pages may call the server; `*` is all.")
     ] = ()
     ray_address: Annotated[
-        str | None, _about("A Ray cluster to join; by default, a private one on loopback.")
+        str | None,
+        _about(
+            "A Ray cluster to join, as `HOST:PORT`, or `auto` for the one that `baton cluster` "
+            "put this machine in. By default, a private one on loopback."
+        ),
     ] = None
     max_num_queued_reqs: Annotated[
         int, _about("Sequences admitted per model, running or waiting; past it, 429.", ge=1)

@@ -41,8 +41,9 @@ class Dawdler(AdapterLogitsProcessor):
     """With `dawdle`, each token takes so many seconds: a tiny model's stream can be caught."""
 
     def new_req_logits_processor(self, params):
-        seconds = (params.extra_args or {}).get("dawdle")
-        return seconds and (lambda output_ids, logits: time.sleep(seconds) or logits)
+        if seconds := (params.extra_args or {}).get("dawdle"):
+            return lambda output_ids, logits: time.sleep(seconds) or logits
+        return None
 
 
 class Stateful(AdapterLogitsProcessor):

@@ -149,6 +149,7 @@ CHOICES = (
     inert("service_tier"),
     inert("safety_identifier"),
     inert("prompt_cache_key", "Prefixes are found by their tokens."),
+    inert("prompt_cache_options", "Every prefix is cached."),
     inert("prompt_cache_retention", "Prefixes stay cached while there is room."),
 )
 # fmt: on

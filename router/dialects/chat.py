@@ -47,6 +47,7 @@ class ChatCompletions(ChunkDialect):
         refused("media_io_kwargs", "Only text is served.", {}),
         refused("prediction", "Drafts come from the prompt: put the predicted text there."),
         refused("verbosity", "Ask for the length in messages.", "medium"),
+        refused("moderation", "The server runs no moderation."),
         refused("web_search_options", "The server runs no tools."),
     )
     # fmt: on

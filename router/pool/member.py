@@ -47,7 +47,7 @@ class Member:
         return f"{self.role} worker {self.index}"
 
     def send(self, message: Struct) -> None:
-        if self.outbox:
+        if self.outbox is not None:
             self.outbox.send(message)
 
     def take(self, job: "Job") -> None:
@@ -67,7 +67,7 @@ class Member:
 
     def forget(self) -> None:
         """The actor is gone."""
-        if self.outbox:
+        if self.outbox is not None:
             self.outbox.close()
         self.state, self.actor, self.pid, self.outbox = "down", 0, None, None
         self.load, self.blocks, self.heartbeat, self.progress = Load(), set(), None, None

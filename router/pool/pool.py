@@ -175,6 +175,11 @@ class Pool:
         for run in self.runs:
             self.relay.end(run, ApiError(503, reason))
 
+    def close(self) -> None:
+        self._watching.cancel()
+        asyncio.get_running_loop().remove_reader(self.inbox.socket.fileno())
+        self.inbox.close()
+
     def _receive(self) -> None:
         for message in self.inbox.drain():
             match message:

@@ -13,7 +13,7 @@ BASES = effects.BASES | effects_agents.BASES
 EFFECTS = effects.EFFECTS | effects_agents.EFFECTS
 # What differs between two runs of one request.
 VOLATILE = {"id", "item_id", "call_id", "created", "created_at", "completed_at"}
-VOLATILE |= {"cached_tokens", "cache_read_input_tokens"}
+VOLATILE |= {"cached_tokens", "cache_read_input_tokens", "input_tokens"}
 
 
 def rows(status):

@@ -1,0 +1,115 @@
+"""Settings as people really write them load alike, or the message names the cause."""
+
+import pytest
+
+from baton.config import load_config
+from protocol.errors import StartupError
+
+PLAIN = """\
+model: org/näme
+port: 8100
+max_model_len: 32768
+enable_prefix_caching: false
+served_model_name: [chat]
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.delenv("BATON_API_KEY", raising=False)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+
+    def load(content, *flags):
+        path = tmp_path / "config.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_config(["--config", str(path), *flags])
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("_", "-"),
+        PLAIN.replace("8100", '"8100"').replace("false", "'False'"),
+        PLAIN.replace("8100", "08100").replace("false", "off"),
+        PLAIN.replace("32768", "32K").replace("[chat]", "chat"),
+        PLAIN.replace("32768", "32768.0"),
+        f"---\n# ours\n{PLAIN}revision:\nquantization: null\n...\n",
+    ],
+)
+def test_every_way_of_saving_loads_the_same(load, saved):
+    config = load(saved)
+    (model,) = config.models
+    assert config == load(PLAIN) and config.server.port == 8100
+    assert (model.model, model.names, model.max_model_len) == ("org/näme", ("chat",), 32768)
+    assert model.enable_prefix_caching is False
+
+
+def test_text_that_looks_like_a_number_stays_text(load):
+    config = load("model: m\napi_key: 0123\nserved_model_name: [1.10, no]\nrevision: 12e4567")
+    assert config.server.api_key == ("0123",)
+    assert (config.models[0].names, config.models[0].revision) == (("1.10", "no"), "12e4567")
+
+
+def test_flags_override_the_file_and_entries_override_both(load):
+    content = """
+    max_num_seqs: 4
+    spec_tokens: 1
+    default_chat_template_kwargs: {enable-thinking: false}
+    models:
+      - &first {model: a, data-parallel-size: 2}
+      - {<<: *first, model: b, max_num_seqs: 16, max_model_len: 8k}
+    """
+    config = load(
+        content, "--max_num_seqs=8", "--no-deterministic", "-tp", "2", "--api-key", "x", "y"
+    )
+    first, second = config.models
+    assert (first.max_num_seqs, second.max_num_seqs, second.max_model_len) == (8, 16, 8000)
+    assert (second.num_workers, second.spec_tokens, second.tensor_parallel_size) == (2, 1, 2)
+    assert not first.deterministic and config.server.api_key == ("x", "y")
+    assert first.default_chat_template_kwargs == {"enable-thinking": False}
+
+
+def test_a_vllm_command_line_carries_over(load, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    flags = "m --enforce-eager --swap-space 4 --dtype half --max-model-len -1 --allowed-origins"
+    config = load("", *flags.split(), '["http://a"]')
+    assert (config.models[0].dtype, config.models[0].max_model_len) == ("float16", -1)
+    assert (config.server.api_key, config.server.allowed_origins) == (("secret",), ("http://a",))
+    assert [warning.split()[0] for warning in config.warnings] == ["enforce_eager", "swap_space"]
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "words"),
+    [
+        ("model: m\nmax_model_length: 1", [], "did you mean max_model_len?"),
+        ("model: m", ["--num-worker", "2"], "did you mean num_workers?"),
+        ("model: m\nenable-lora: true", [], "enable_lora: this vLLM setting is not supported"),
+        ("model: m\nmax-model-len: 1\nmax_model_len: 2", [], "max_model_len is set twice"),
+        ("model: m\ngpu_memory_utilization: 0,9", [], "a point for decimals"),
+        ("model: m\nbackend: gpu", [], "must be one of 'auto', 'cpu', 'cuda', 'reference'"),
+        ("model: m\nmax_model_len: 0", [], "max_model_len: must be at least 1"),
+        ("model: m\napi_key: ''", [], "cannot be empty"),
+        ("model: m\napi_key:", [], "cannot be empty"),
+        ("model: m\n\tport: 1", [], "line 2"),
+        ("model: näme".encode("cp1252"), [], "not text in UTF-8"),
+        ("model:m", [], "must hold `key: value` lines"),
+        ("", [], "name one"),
+        ("models: [{model: a}, {model: a}]", [], "a is used twice"),
+        ("models: [{model: a, port: 1}]", [], "belongs to the server"),
+        ("models: [{model: a}]", ["b"], "b would not be served"),
+    ],
+)
+def test_a_fault_is_named(load, content, flags, words):
+    with pytest.raises(StartupError) as raised:
+        load(content, *flags)
+    assert words in str(raised.value)
+
+
+def test_all_faults_come_at_once(load):
+    with pytest.raises(StartupError, match=r"(?s)port.*num_workers.*'colour'"):
+        load("model: m\nport: 70000\nnum_workers: 0\ncolour: red")
