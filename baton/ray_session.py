@@ -3,17 +3,24 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import psutil
 import zmq
 
-from protocol.errors import StartupError
+from baton.node import Node, use_token
+from protocol.errors import StartupError, shown
 from protocol.messages import Network
 
 OBJECT_STORE_BYTES = 2**30  # only KV blocks in transit live there, and pages are used on demand
+RAY_PORT = 6379
+CONNECT_SECONDS = 5
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -27,6 +34,8 @@ def quiet_environment(home: Path) -> dict[str, str]:
         "HOME": str(home),
         "BATON_HOME": str(Path.home()),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",  # `ray start` would report that it is off
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",  # the router moves requests, not Ray
         "RAY_worker_niceness": "0",  # it would run the model below every other process
     }
 
@@ -34,51 +43,112 @@ def quiet_environment(home: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def ray_session(address: str | None, num_actors: int) -> Iterator[Network]:
     """Call this on the main thread, before anything imports Ray: its children die with it."""
-    real_home = str(Path.home())
     with tempfile.TemporaryDirectory(
         prefix="baton-", dir="/tmp", ignore_cleanup_errors=True
     ) as name:
         directory = Path(name)  # under /tmp, since a socket's path must be short
-        os.environ.update(quiet_environment(directory))
-        if address is None:
-            (directory / "token").write_text(secrets.token_hex(32))
-            os.environ.pop("RAY_AUTH_TOKEN", None)
-            os.environ["RAY_AUTH_TOKEN_PATH"] = str(directory / "token")
-            os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps it on loopback
-        else:
-            os.environ["HOME"] = real_home  # a driver that only joins asks no one
+        real_home = str(Path.home())
+        options = _private(directory, num_actors) if address is None else _joining(address)
         import ray
 
         try:
             # Ray puts the driver's folder first on the actors' import path, where a user's
             # `workers.py` would shadow ours.
             with contextlib.chdir(directory):
-                _connect(address, directory, num_actors)
+                ray.init(**options, logging_level=logging.ERROR)
+        except Exception as error:
+            action = f"join the Ray cluster at {address}" if address else "start Ray"
+            raise StartupError(f"cannot {action}: {error}") from error
+        else:
             os.environ["HOME"] = real_home
             if address is None:
                 yield Network(directory=name)
             else:
-                public, secret = zmq.curve_keypair()
-                yield Network(None, ray.util.get_node_ip_address(), public, secret)
+                yield Network(None, ray.util.get_node_ip_address(), *zmq.curve_keypair())
         finally:
             ray.shutdown()
 
 
-def _connect(address: str | None, directory: Path, num_actors: int) -> None:
-    import ray
+def _private(directory: Path, num_actors: int) -> dict[str, Any]:
+    (directory / "token").write_text(secrets.token_hex(32))
+    os.environ.update(quiet_environment(directory))
+    os.environ.pop("RAY_AUTH_TOKEN", None)
+    os.environ["RAY_AUTH_TOKEN_PATH"] = str(directory / "token")
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps it on loopback
+    return {
+        "address": "local",
+        "num_cpus": num_actors,  # it starts a process for each, which the actors then take
+        "object_store_memory": OBJECT_STORE_BYTES,
+        "include_dashboard": False,
+        "_temp_dir": str(directory),
+    }
+
+
+def _joining(address: str) -> dict[str, Any]:
+    if address == "auto":
+        if not (node := Node.recorded()):
+            raise StartupError("ray_address is auto, but `baton cluster` has started no node here.")
+        address = node.address
+    address = "{}:{}".format(*split_address(address))
+    own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
+    for info in cluster_nodes(address):
+        if info.state == info.ALIVE and info.node_manager_address in own:
+            return {"address": address, "_node_ip_address": info.node_manager_address}
+    raise StartupError(
+        f"this machine is no node of the cluster at {address}. Run `baton cluster join {address}` "
+        "first, with `--num-cpus 0` to keep workers off it."
+    )
+
+
+def split_address(address: str) -> tuple[str, int]:
+    parts = re.fullmatch(r"((?:[\w-]{1,63}\.?)++)(?::(\d{1,5}))?", address, re.ASCII)
+    if not parts or not 0 < (port := int(parts[2] or RAY_PORT)) < 2**16:
+        raise StartupError(f"a Ray address is HOST or HOST:PORT; got {shown(address)}")
+    return parts[1], port
+
+
+def route_to(address: str) -> str:
+    """The IP address from which this machine reaches a head."""
+    try:
+        with socket.socket() as trial:
+            trial.settimeout(CONNECT_SECONDS)
+            trial.connect(split_address(address))
+            return trial.getsockname()[0]
+    except OSError as error:
+        raise StartupError(
+            f"no Ray head answers at {address} ({error.strerror or error}). "
+            "`baton cluster head` starts one."
+        ) from None
+
+
+def cluster_nodes(address: str) -> list[Any]:
+    """Ray's record of each node, the head first. Ray itself retries a wrong address for minutes."""
+    route_to(address)
+    token = use_token() if os.environ.get("RAY_AUTH_MODE") != "disabled" else "RAY_AUTH_MODE"
+    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", str(CONNECT_SECONDS))
+    from ray._raylet import GcsClient
+    from ray.exceptions import AuthenticationError, RayError
 
     try:
-        if address is not None:
-            ray.init(address, logging_level=logging.ERROR)
-            return
-        ray.init(
-            "local",
-            num_cpus=num_actors,  # it starts a process for each, which the actors then take
-            object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(directory),
-        )
-    except Exception as error:
-        action = f"join the Ray cluster at {address}" if address else "start Ray"
-        raise StartupError(f"cannot {action}: {error}") from error
+        with _silenced():
+            nodes = GcsClient(address).get_all_node_info(timeout=CONNECT_SECONDS).values()
+    except AuthenticationError:
+        raise StartupError(
+            f"the cluster at {address} refuses the token in {token}. Use the head's."
+        ) from None
+    except RayError:
+        raise StartupError(f"what listens at {address} does not answer as a Ray head.") from None
+    return sorted(nodes, key=lambda info: (not info.is_head_node, info.node_manager_address))
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Until Ray has started, its C++ logs go to our stderr, whatever the log level."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
