@@ -26,11 +26,13 @@ _checked: set[str] = set()  # builds that have passed the start-up check in this
 
 
 def _find_gpu(settings: ModelSettings) -> tuple[torch.device, str]:
-    if settings.device == "cpu" or not torch.cuda.is_available():
-        why = (
-            "device is cpu" if settings.device == "cpu" else f"torch {torch.__version__} sees none"
+    if not torch.cuda.is_available():
+        raise StartupError(
+            f"The cuda backend needs an NVIDIA GPU, and torch {torch.__version__} sees none. "
+            "Install a CUDA build of torch and a driver, or set device: cpu and backend: auto."
         )
-        raise StartupError(f"backend: cuda needs an NVIDIA GPU, but {why}. Use backend: auto.")
+    if settings.device == "cpu":
+        raise StartupError("backend: cuda cannot run with device: cpu. Use backend: auto.")
     name = torch.cuda.get_device_name()
     if torch.cuda.get_device_capability() < (8, 0):
         raise StartupError(

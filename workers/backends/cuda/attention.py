@@ -22,7 +22,6 @@ from workers.backends.interface import Attention, Batch
 
 SPLIT = tl.constexpr(256)
 LANES = tl.constexpr(16)
-ROWS = tl.constexpr(64)  # of a tile: (token, query head) pairs that share a KV head
 LOG2_E = tl.constexpr(math.log2(math.e))  # scores are in base 2
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that rescaling an empty sum makes no NaN
 
@@ -74,8 +73,9 @@ def _attend(
     query_starts: tl.tensor, seq_lens: tl.tensor, block_tables: tl.tensor, table_stride: tl.tensor,
     num_seqs: tl.tensor, window: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr,
-    KEYS: tl.constexpr, DIMS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One tile of rows: (token, query head) pairs of one sequence that share a KV head."""
     # Sequence s owns the tiles from query_starts[s] * GROUP // ROWS + s on, which is always enough.
     tile, kv_head, seq = tl.program_id(0), tl.program_id(1), -1
     for base in range(0, num_seqs, 256):
@@ -98,7 +98,7 @@ def _attend(
     at = (first_token + rows // GROUP).to(tl.int64) * (GROUP * KV_HEADS) + heads
     inside = live[:, None] & (dims < DIM)
     q = tl.load(queries + at[:, None] * DIM + dims, inside, 0.0)
-    block_table = block_tables + seq.to(tl.int64) * table_stride
+    block_table = block_tables + seq * table_stride
 
     peak, mass, total = _start(sinks, heads, DIMS)
     for lane in range(tl.program_id(2), num_lanes, tl.num_programs(2)):
@@ -157,7 +157,11 @@ def attend(queries: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Te
     tokens, seqs = len(queries), len(batch.seq_lens)
     group = layer.num_heads // layer.num_kv_heads
     dims = max(16, triton.next_power_of_2(layer.head_dim))
-    tiles = tokens * group // ROWS.value + seqs
+    # Float32 operands pass through registers, which only a small tile fits.
+    rows, keys = (16, 16) if queries.dtype == torch.float32 else (64, min(64, 8192 // dims))
+    # The block table takes half of the stages. Five load keys two tiles ahead, where they fit.
+    stages = 5 if dims <= 128 else 3
+    tiles = tokens * group // rows + seqs
     spread = min(max(SPREAD_PROGRAMS // (tiles * layer.num_kv_heads), 1), LANES.value)
     spread = spread if tokens <= MAX_SPREAD_TOKENS else 1
     spread_tokens = tokens if spread > 1 else 0
@@ -165,14 +169,11 @@ def attend(queries: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Te
     lane_sums = queries.new_empty(*lanes, 2, dtype=torch.float32)
     lane_totals = queries.new_empty(*lanes, layer.head_dim, dtype=torch.float32)
     out = torch.empty_like(queries)
-    keys = max(16, min(64, 2**14 // (dims * queries.element_size())))  # 16 KiB a tile
-    # The block table takes half of the stages. Five load keys two tiles ahead, where they fit.
-    stages = 5 if dims * queries.element_size() <= 256 else 3
     _attend[(tiles, layer.num_kv_heads, spread)](
         queries, cache, layer.sinks, out, lane_sums, lane_totals,
         batch.query_starts, batch.seq_lens, batch.block_tables, batch.block_tables.stride(0),
         seqs, layer.window or 2**30, float(layer.scale),
-        group, layer.num_kv_heads, layer.head_dim, cache.shape[3], keys, dims,
+        group, layer.num_kv_heads, layer.head_dim, cache.shape[3], rows, keys, dims,
         num_stages=stages, enable_fp_fusion=False,
     )  # fmt: skip
     # Launched even with no tokens, which runs nothing, so that any first step compiles it.

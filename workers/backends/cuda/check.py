@@ -80,8 +80,8 @@ def check_backend(backend: Backend) -> None:
     """This also compiles the sampling kernels, which no warm-up of the model reaches."""
     try:
         faults = "; ".join(_faults(backend))
-    except torch.OutOfMemoryError:
-        raise
+    except torch.OutOfMemoryError as error:
+        raise StartupError("The GPU has no free memory. Stop what else runs on it.") from error
     except Exception as error:  # such as no C compiler for Triton's launcher, or an old driver
         faults = f"{type(error).__name__}: {error}"
     if faults:

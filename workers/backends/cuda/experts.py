@@ -79,14 +79,16 @@ def _combine(
     tl.store(out + rows * WIDTH + columns, total, inside)
 
 
-def mix(x: Tensor, experts: list[Matrix], logits: Tensor, top_k: int, renormalize: bool) -> Tensor:
-    (gated, down), (rows, count) = experts, logits.shape
-    shares = logits.new_empty(rows, top_k)
+def mix(
+    x: Tensor, experts: list[Matrix], router_logits: Tensor, top_k: int, renormalize: bool
+) -> Tensor:
+    (gated, down), (rows, count) = experts, router_logits.shape
+    shares = router_logits.new_empty(rows, top_k)
     members = x.new_empty(count, rows, dtype=torch.int32)
     counts = x.new_zeros(count, dtype=torch.int32)
     _route[(triton.cdiv(rows, 8),)](
-        logits, shares, members, counts, rows, count, max(16, triton.next_power_of_2(count)),
-        top_k, renormalize, 8, enable_fp_fusion=False,
+        router_logits, shares, members, counts, rows, count,
+        max(16, triton.next_power_of_2(count)), top_k, renormalize, 8, enable_fp_fusion=False,
     )  # fmt: skip
     inner, results = x.new_empty(rows * top_k, gated.width), x.new_empty(rows * top_k, down.width)
     multiply(x, gated, None, inner, Groups(members, counts, top_k))

@@ -41,19 +41,33 @@ def compile_in_place_of_launching(capability, report):
     triton.JITFunction.run = compile_only
 
 
-def describe(kernel):
+def dump(kernel, option):
     cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
     tool = triton.knobs.nvidia.cuobjdump.path
-    usage = subprocess.check_output([tool, "-res-usage", cubin], text=True)
-    ptx = kernel.asm["ptx"]
+    return subprocess.run([tool, option, cubin], capture_output=True, text=True, check=True).stdout
+
+
+def spills_in_hot_loop(kernel):
+    """Whether the innermost loop with matrix instructions touches local memory."""
+    code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump(kernel, "-sass"))
+    lines = [text for _, text in code]
+    jumps = ((re.search(r"BRA.*0x([0-9a-f]+)", text), end) for end, text in enumerate(lines))
+    loops = ["\n".join(lines[int(jump[1], 16) // 16 : end]) for jump, end in jumps if jump]
+    hot = min((loop for loop in loops if "MMA" in loop), key=len, default="\n".join(lines))
+    return bool(re.search(r"\b(LDL|STL)\b", hot))
+
+
+def describe(kernel):
+    usage, ptx = dump(kernel, "-res-usage"), kernel.asm["ptx"]
+    spilled = int(re.search(r"STACK:(\d+)", usage)[1])
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "spilled": spilled,
+        "spills_in_hot_loop": spilled > 0 and spills_in_hot_loop(kernel),
         "mma": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
         "pipelined": "cp.async" in ptx,
-        "cubin": cubin,
     }
 
 
@@ -74,9 +88,9 @@ def cases():
     def mxfp4(n, k):
         return Mxfp4(empty(n, k // 32, 16, dtype=torch.uint8), empty(n, k // 32, dtype=torch.uint8))
 
-    gated = backend.pack(Weights([empty(4096, 1024)], None, "swiglu"))
-    rms = Norm(torch.empty(1024), 1e-5)
-    yield "linear", lambda rows: backend.linear(empty(rows, 1024), gated, rms)
+    gated = backend.pack(Weights([empty(4096, 4096)], None, "swiglu"))
+    rms = Norm(torch.empty(4096), 1e-5)
+    yield "linear", lambda rows: backend.linear(empty(rows, 4096), gated, rms)
 
     gelu = backend.pack(Weights([empty(64, 16)], empty(64), "gelu"))
     yield "cublas", lambda rows: with_cublas.linear(empty(rows, 16), gelu, None, empty(rows, 64))

@@ -48,22 +48,22 @@ class Sequences:
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_mixed_steps_equal_the_reference(backend, reference, name):
+def test_mixed_steps_equal_the_reference(half, reference, name):
     def run(backend):
         sequences = Sequences(backend, [40, 18, 3], **LAYERS[name])
         first = sequences.step((0, 0, 7), (1, 0, 17))
         return torch.cat((first, sequences.step((1, 17, 18), (0, 7, 40), (2, 0, 3))))
 
-    assert_close(run(backend), run(reference), backend.dtype)
+    assert_close(run(half), run(reference), half.dtype)
 
 
 @pytest.mark.parametrize("features", [{}, {"window": 70, "sinks": True}], ids=["full", "window"])
-def test_chunks_and_decode_give_the_bits_of_one_prefill(backend, reference, features):
+def test_chunks_and_decode_give_the_bits_of_one_prefill(half, reference, features):
     def fresh(backend):
         return Sequences(backend, [330, 5], 2, 1, 24, rotary=24, **features)
 
-    whole, cut = fresh(backend).step((0, 0, 330)), fresh(backend)
-    assert_close(whole, fresh(reference).step((0, 0, 330)), backend.dtype)
+    whole, cut = fresh(half).step((0, 0, 330)), fresh(half)
+    assert_close(whole, fresh(reference).step((0, 0, 330)), half.dtype)
     parts = [cut.step((1, 0, 5), (0, 0, 201))[5:]]
     parts += [cut.step((0, a, b)) for a, b in ((201, 259), (259, 260), (260, 329), (329, 330))]
     assert torch.equal(torch.cat(parts), whole)
@@ -85,7 +85,7 @@ def test_lanes_wrap_around_in_a_long_context(half, reference, monkeypatch, featu
         assert torch.equal(ours.step((0, length - 12, length))[-1:], last)
 
 
-def test_more_sequences_than_one_search_covers(half):
+def test_more_sequences_than_one_search_covers(half, monkeypatch):
     sequences = Sequences(half, [3], 1, 1, 16)
     qkv, cache, layer, batch = sequences.arguments((0, 0, 3))
     alone = half.attention(qkv, cache, layer, batch)
@@ -95,9 +95,8 @@ def test_more_sequences_than_one_search_covers(half):
         seq_lens=batch.seq_lens.repeat(258),
         block_tables=batch.block_tables.repeat(258, 1),
     )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "SPREAD_PROGRAMS", 1)
-        assert torch.equal(half.attention(qkv, cache, layer, late), alone)
+    monkeypatch.setattr(attention, "SPREAD_PROGRAMS", 1)
+    assert torch.equal(half.attention(qkv, cache, layer, late), alone)
 
 
 def test_padding_writes_no_slot(half):

@@ -89,10 +89,17 @@ def test_wrong_kernels_stop_the_start(monkeypatch):
         create_backend(ModelSettings(model="m", backend="cuda"), torch.float32)
 
 
-def test_a_kernel_that_does_not_build_stops_the_start(half, monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (RuntimeError("no C compiler"), "no C compiler.*backend: reference"),
+        (torch.OutOfMemoryError(), "The GPU has no free memory"),
+    ],
+)
+def test_a_kernel_that_does_not_run_stops_the_start(half, monkeypatch, error, message):
     def fail(*_):
-        raise RuntimeError("Failed to find C compiler")
+        raise error
 
     monkeypatch.setattr(half, "linear", fail)
-    with pytest.raises(StartupError, match=r"Failed to find C compiler.*backend: reference"):
+    with pytest.raises(StartupError, match=message):
         check.check_backend(half)

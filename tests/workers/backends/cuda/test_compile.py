@@ -36,8 +36,8 @@ def test_kernels_compile(compilers, sm):
     for kernel in kernels:
         assert kernel["first_call"], kernel
         assert kernel["shared"] <= SHARED_BYTES[sm], kernel
-        # Attention parks the folded lanes in local memory, which its loop over keys never reads.
-        assert kernel["spilled"] <= (1536 if kernel["name"] == "_attend" else 0), kernel
+        # Attention parks the folded lanes in local memory, which costs nothing outside its loop.
+        assert not kernel["spills_in_hot_loop"], kernel
         if kernel["name"] in ("_matmul", "_attend"):
             assert kernel["mma"] == [{80: "mma", 90: "wgmma"}[sm]], kernel
             assert kernel["pipelined"], kernel

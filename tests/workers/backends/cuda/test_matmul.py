@@ -99,7 +99,6 @@ def test_experts(backend, reference, packed, renormalize):
     assert torch.equal(run(backend, slice(66, 67)), result[66:67])
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_row_routed_by_nan_harms_no_other(half):
     inputs = Inputs(half)
     pair = Weights([inputs.matrix(32, 16)], None, "swiglu"), Weights([inputs.matrix(16, 16)])

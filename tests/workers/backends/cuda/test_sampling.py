@@ -5,7 +5,6 @@ import torch
 
 from tests.workers.backends.cuda.inputs import Inputs
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy on NaN
 WIDTHS = [301, 20011]  # part of a chunk, and several
 
 
