@@ -48,8 +48,9 @@ class RayReplica:
     @classmethod
     def postprocess(cls, turn: int) -> "RayReplica":
         where = _near(preferred_node({}, 1, turn))
-        options = {"num_cpus": 0, "max_concurrency": CONCURRENCY, "scheduling_strategy": where}
-        return cls([ray.remote(Postprocess).options(**options).remote()])
+        # Ray puts an actor that asks for nothing on a random node, so it asks for a byte.
+        options = {"num_cpus": 0, "memory": 1, "max_concurrency": CONCURRENCY}
+        return cls([ray.remote(Postprocess).options(**options, scheduling_strategy=where).remote()])
 
     @classmethod
     def worker(cls, number: int, ranks: int, bundle: dict[str, float], turn: int) -> "RayReplica":

@@ -120,6 +120,13 @@ class Conversation:
     def _describe_tools(
         self, messages: list[Message], tools: list[Tool], formats: Formats
     ) -> list[Message]:
+        # After a schema that opens with `properties`, small models wrap their arguments in it.
+        tools = [
+            msgspec.structs.replace(
+                t, parameters=t.parameters and {"type": "object"} | t.parameters
+            )
+            for t in tools
+        ]
         guide = _TOOL_GUIDE.format(
             tools=json.dumps([_tool(tool) for tool in tools], ensure_ascii=False),
             example=formats.tools.write([("function_name", {"argument_name": "value"})]),
