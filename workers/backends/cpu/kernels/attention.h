@@ -34,7 +34,9 @@ template <class T>
 struct Cache {
   T* data;
   Index kv_heads, dim;
-  T* keys(Index block, Index head) const { return data + (block * kv_heads + head) * 2 * dim * BLOCK; }
+  T* keys(Index block, Index head) const {
+    return data + (block * kv_heads + head) * 2 * dim * BLOCK;
+  }
   T* values(Index block, Index head) const { return keys(block, head) + dim * BLOCK; }
 };
 
@@ -60,7 +62,8 @@ void admit(const Attention& layer, Cache<T> cache, float* qkv, Index position, I
   }
   for (Index head = 0; head < layer.kv_heads; head++) {
     const float *k = qkv + (layer.heads + head) * dim, *v = k + layer.kv_heads * dim;
-    T *keys = cache.keys(block, head) + offset, *values = cache.values(block, head) + offset * BLOCK;
+    T* keys = cache.keys(block, head) + offset;
+    T* values = cache.values(block, head) + offset * BLOCK;
     for (Index d = 0; d < cache.dim; d += LANES) {
       T narrowed[LANES];
       narrow(narrowed, load(k + d, dim - d));
@@ -179,7 +182,8 @@ inline std::vector<Queries> plan_tiles(const Attention& layer, const Batch& batc
         Queries& tile = tiles.back();
         Index r = tile.count++, end = batch.seq_lens[s] - tokens + i / group + 1;
         tile.token[r] = start + i / group, tile.head[r] = kv_head * group + i % group;
-        tile.begin[r] = layer.window ? std::max<Index>(end - layer.window, 0) : 0, tile.end[r] = end;
+        tile.begin[r] = layer.window ? std::max<Index>(end - layer.window, 0) : 0;
+        tile.end[r] = end;
       }
   }
   return tiles;
@@ -230,5 +234,6 @@ void attend(Index threads, const Attention& layer, const Batch& batch, float* qk
     Index i = task % count, s = task / count;
     if (s < tiles[i].spans()) compute(tiles[i], s, s + 1, partials + i * spans * span_floats);
   });
-  parallel(threads, count, [&](Index i) { conclude(tiles[i], partials + i * spans * span_floats); });
+  parallel(threads, count,
+           [&](Index i) { conclude(tiles[i], partials + i * spans * span_floats); });
 }

@@ -28,7 +28,8 @@ EXPORT void baton_pack(Index threads, const Matrix* m, Index first_row, Index ro
 }
 
 // Returns how many ids lie outside the table; if any does, nothing is read.
-EXPORT Index baton_embed(Index threads, const Matrix* m, const int32_t* ids, Index rows, float* out) {
+EXPORT Index baton_embed(Index threads, const Matrix* m, const int32_t* ids, Index rows,
+                         float* out) {
   Index outside = std::count_if(ids, ids + rows, [&](Index i) { return i < 0 || i >= m->outputs; });
   if (outside) return outside;
   parallel_rows(threads, rows, m->inputs, [&](Index row) {
@@ -69,7 +70,8 @@ EXPORT void baton_log_softmax(Index threads, const float* x, Index rows, Index w
                 [&](Index row) { log_softmax(x + row * width, width, out + row * width); });
 }
 
-EXPORT void baton_top(Index threads, const float* x, Index rows, Index width, Index k, int64_t* ids) {
+EXPORT void baton_top(Index threads, const float* x, Index rows, Index width, Index k,
+                      int64_t* ids) {
   if (k == 0) return;
   parallel_rows(threads, rows, width,
                 [&](Index row) { top(x + row * width, width, k, ids + row * k); });

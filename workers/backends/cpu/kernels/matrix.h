@@ -77,7 +77,8 @@ INLINE Index int8_offset(Index k, Index column) {
 
 template <class T>
 void scatter(uint8_t* panel, Index column, const uint8_t* values, Index count) {
-  for (Index k = 0; k < count; k++) ((T*)panel)[k * PANEL + column] = load<T>(values + k * sizeof(T));
+  for (Index k = 0; k < count; k++)
+    ((T*)panel)[k * PANEL + column] = load<T>(values + k * sizeof(T));
 }
 
 inline float max_magnitude(const float* x, Index count) {

@@ -89,6 +89,7 @@ __attribute__((noinline)) void sum_tile(Tile t, Pair* out) {
   else sum_floats<FORMAT>(t, sums);
   UNROLL for (int r = 0; r < R; r++) {
     float scale = FORMAT == INT8 ? t.x[r * t.x_stride] : 1;
-    UNROLL for (int p = 0; p < P; p++) out[r * P + p] = {sums[r][p].a * scale, sums[r][p].b * scale};
+    UNROLL for (int p = 0; p < P; p++)
+      out[r * P + p] = {sums[r][p].a * scale, sums[r][p].b * scale};
   }
 }
