@@ -1,0 +1,97 @@
+"""A running server as the terminal commands see it, and its text made safe to print."""
+
+import argparse
+import contextlib
+import http.client
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from protocol.errors import StartupError, shown
+
+SILENT_SECONDS = 120  # a stream that is alive says so every 15
+# All that can move the cursor, retitle a window or reorder a line. Newline and tab stay.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class RemoteError(StartupError):
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url",
+        default=os.environ.get("BATON_URL", "http://127.0.0.1:8000"),
+        help="the server; also BATON_URL (now %(default)s)",
+    )
+    parser.add_argument(
+        "--api-key",
+        default=os.environ.get("BATON_API_KEY") or os.environ.get("VLLM_API_KEY"),
+        help="also BATON_API_KEY",
+    )
+
+
+class Remote:
+    """It follows no redirect and uses no proxy, so the key goes to this URL alone."""
+
+    def __init__(self, url: str, key: str | None) -> None:
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self.key = key and key.strip()
+        if self.key and not self.key.isprintable():
+            raise RemoteError("the API key holds a control character.")
+
+    @contextlib.contextmanager
+    def open(self, path: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
+        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+        headers = {"Content-Type": b"application/json"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}".encode()
+        try:
+            parts = urlsplit(self.url)
+            if parts.scheme not in kinds or not parts.hostname:
+                raise RemoteError(f"--url is http://HOST:PORT or https://…; got {shown(self.url)}")
+            connection = kinds[parts.scheme](parts.hostname, parts.port, timeout=SILENT_SECONDS)
+            with contextlib.closing(connection):
+                data = body and json.dumps(body)
+                connection.request("POST" if body else "GET", parts.path + path, data, headers)
+                with connection.getresponse() as reply:
+                    if reply.status != 200:
+                        raise RemoteError(_explain(reply))
+                    yield reply
+        except (OSError, http.client.HTTPException) as error:
+            raise RemoteError(f"no answer from {self.url}: {error}") from None
+        except ValueError as error:
+            raise RemoteError(f"{self.url} is not a Baton server: {error}") from None
+
+    def get(self, path: str) -> Any:
+        with self.open(path) as reply:
+            return json.load(reply)
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The events of an answer, each with the `seed` that replays it."""
+        with self.open(path, body | {"stream": True}) as reply:
+            for line in reply:
+                if line.rstrip() == b"data: [DONE]":
+                    return
+                if line.startswith(b"data: "):
+                    if "error" in (event := json.loads(line[6:])):
+                        raise RemoteError(event["error"]["message"])
+                    yield event | {"seed": reply.getheader("x-baton-seed")}
+        raise RemoteError("the connection closed before the answer ended.")
+
+
+def _explain(reply: http.client.HTTPResponse) -> str:
+    if reply.status == 401:
+        return "401: the server wants a valid key. Give --api-key, or set BATON_API_KEY."
+    try:
+        return f"{reply.status}: {json.load(reply)['error']['message']}"
+    except (ValueError, LookupError, TypeError):
+        return f"{reply.status}: {reply.reason}"
