@@ -1,0 +1,49 @@
+// Draws one model's actors from /status.
+
+import { byId, make } from "./page.js";
+
+function card(title, state, place, facts, ...more) {
+  const rows = Object.entries(facts).flatMap(([name, value]) => [
+    make("dt", "", name),
+    make("dd", "", value.toLocaleString("en")),
+  ]);
+  const heading = make("h4", "", title, make("span", `state ${state}`, state));
+  const body = [heading, make("p", "place", place), make("dl", "", ...rows), ...more];
+  return make("article", facts.Running || facts["In flight"] ? "busy" : "", ...body);
+}
+
+const place = ({ node, pid, backend }) => [node, pid && `pid ${pid}`, backend].filter(Boolean).join(" · ");
+
+// Blocks that sequences hold, drawn over those that a later prompt could reuse.
+function cache({ used_blocks, cached_blocks, num_blocks }) {
+  const bars = Object.entries({ cached: cached_blocks, used: used_blocks }).map(([name, blocks]) => {
+    const bar = make("i", name);
+    bar.style.width = blocks ? `max(3px, ${(100 * blocks) / num_blocks}%)` : "0";
+    return bar;
+  });
+  const [used, cached, all] = [used_blocks, cached_blocks, num_blocks ?? 0].map((n) => n.toLocaleString("en"));
+  const words = `KV blocks: ${used} in use, ${cached} cached, of ${all}`;
+  return [make("div", "meter", ...bars), make("p", "place", words)];
+}
+
+export function drawPool(status, model, totals) {
+  const total = (name) => totals[name] ?? 0;
+  const lookups = total("vllm:prefix_cache_queries_total");
+  const router = card("HTTP", "", location.host, {
+    "In flight": total("baton:requests_in_flight"),
+    Answers: total("vllm:request_success_total"),
+    "Hand-overs": total("baton:hand_overs_total"),
+    "Cache hits": `${Math.round((100 * total("vllm:prefix_cache_hits_total")) / (lookups || 1))}%`,
+  });
+  const workers = status.workers.filter((member) => member.model === model).map((member) => {
+    const facts = { Running: member.running, Waiting: member.waiting, Restarts: member.restarts };
+    return card(`${member.role} ${member.index}`, member.state, place(member), facts, ...cache(member));
+  });
+  const postprocess = status.postprocess.filter((member) => member.model === model).map((member) => {
+    const facts = { Running: member.running, Restarts: member.restarts };
+    return card(`text ${member.index}`, member.state, place(member), facts);
+  });
+  byId("router").replaceChildren(router);
+  byId("workers").replaceChildren(...workers);
+  byId("postprocess").replaceChildren(...postprocess);
+}
