@@ -140,9 +140,8 @@ def _merge(
     heads = tl.minimum(tl.program_id(1) * SOME_HEADS + tl.arange(0, SOME_HEADS), HEADS - 1)
     at = token * HEADS + heads
     peak, mass, total = _start(sinks, heads, DIMS)
-    for lane in tl.range(
-        tl.minimum(tl.load(positions + token) // SPLIT + 1, LANES), loop_unroll_factor=4
-    ):
+    num_lanes = tl.minimum(tl.load(positions + token) // SPLIT + 1, LANES)
+    for lane in tl.range(num_lanes, loop_unroll_factor=4):
         lane_peak = tl.load(lane_sums + (at * LANES + lane) * 2)
         lane_mass = tl.load(lane_sums + (at * LANES + lane) * 2 + 1)
         lane_total = tl.load(

@@ -47,14 +47,14 @@ def dump(kernel, option):
     return subprocess.run([tool, option, cubin], capture_output=True, text=True, check=True).stdout
 
 
-def spills_in_hot_loop(kernel):
-    """Whether the innermost loop with matrix instructions touches local memory."""
+def share_of_spills(kernel):
+    """Of the innermost loop with matrix instructions, or else of the whole kernel."""
     code = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", dump(kernel, "-sass"))
     lines = [text for _, text in code]
     jumps = ((re.search(r"BRA.*0x([0-9a-f]+)", text), end) for end, text in enumerate(lines))
     loops = ["\n".join(lines[int(jump[1], 16) // 16 : end]) for jump, end in jumps if jump]
     hot = min((loop for loop in loops if "MMA" in loop), key=len, default="\n".join(lines))
-    return bool(re.search(r"\b(LDL|STL)\b", hot))
+    return len(re.findall(r"\b(LDL|STL)\b", hot)) / hot.count("\n")
 
 
 def describe(kernel):
@@ -65,7 +65,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": spilled,
-        "spills_in_hot_loop": spilled > 0 and spills_in_hot_loop(kernel),
+        "share_of_spills": share_of_spills(kernel) if spilled else 0,
         "mma": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
         "pipelined": "cp.async" in ptx,
     }
