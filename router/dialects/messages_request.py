@@ -13,6 +13,7 @@ from router.contract.field import Field, Invalid, Served, Values, inert, into, r
 from router.contract.limits import MAX_MESSAGES, MAX_TOOLS
 from router.dialects.turns import read_turns
 
+STATELESS = "Nothing is stored: send the whole conversation in messages."
 # Such a system block changes with each request, which would defeat the prefix cache.
 BILLING = "x-anthropic-billing-header"
 # Claude Code sends this edit by default, and it clears nothing.
@@ -175,9 +176,10 @@ PROMPT = (
     refused("context_management", "The server edits no conversation.",
             {}, {"edits": []}, KEEP_THINKING),
     refused("compaction", "The server compacts no conversation."),
-    refused("resumption", "Nothing is stored: send the whole conversation in messages."),
+    refused("resumption", STATELESS, {"type": "disabled"}),
     refused("mcp_servers", "The server runs no tools.", []),
     inert("cache_control", "Every prefix is cached while there is room."),
+    inert("thinking.block_binding", "Thinking blocks are not signed."),
     inert("speed"),
     inert("billing_policy"),
 )
@@ -186,7 +188,7 @@ PROMPT = (
 SHAPE = (
     Field("thinking.budget_tokens", fields.Count, "End the reasoning after so many tokens.",
           into("thinking_token_budget")),
-    Field("thinking.display", Literal["summarized", "omitted"],
+    Field("thinking.display", Literal["summarized", "updates", "titles", "omitted"],
           "`omitted` leaves the reasoning out. Otherwise it comes in full.",
           lambda display, _: {"include_reasoning": display != "omitted"}),
     Field("output_config.format", OutputFormat, "A JSON schema, which is enforced.",
@@ -207,7 +209,7 @@ FIELDS = (
     *fields.SAMPLING,
     fields.STREAM,
     refused("container", "The server runs no tools."),
-    refused("thread", "Nothing is stored: send the whole conversation in messages."),
+    refused("thread", STATELESS),
     *map(inert, ("metadata", "service_tier", "inference_geo", "diagnostics")),
     inert("server_timeout_minutes", "A request runs until it ends or its client leaves."),
     *(inert(name, "No request is declined, so none falls back to another model.")

@@ -16,6 +16,8 @@ from router.dialects.turns import read_turns
 
 STATELESS = "Nothing is stored: send the whole conversation in input."
 LOGPROBS = "message.output_text.logprobs"
+INERT = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
+INERT |= {"prompt_cache_retention", "stream_options.include_obfuscation"}
 PART_KEYS = TEXT_PARTS | {"reasoning_text": "text", "summary_text": "text"}
 
 
@@ -154,7 +156,10 @@ def offered(tools: list[ResponsesTool]) -> Iterator[tuple[str | None, ResponsesT
 
 
 def read_tools(given: list[ResponsesTool], _: Served) -> Values:
-    tools, ignored = [], []
+    tools = []
+    ignored = [
+        f"tools.{tool.name}.description" for tool in given if tool.tools and tool.description
+    ]
     for namespace, tool in offered(given):
         if tool.type not in ("function", "custom"):  # agents offer built-in tools unasked
             ignored.append(f"tools.{tool.type}")
@@ -256,6 +261,6 @@ FIELDS = (
     inert("max_tool_calls", "It counts built-in tools, which never run."),
     inert("image", "Only text is served."),
     *map(inert, ("access_programs", "storage_routing", "client_metadata")),
-    *(row for row in fields.CHOICES if row.status == "inert" and "guided" not in row.name),
+    *(row for row in fields.CHOICES if row.name in INERT),
 )
 # fmt: on

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from postprocess.model_text import ModelText
 from protocol import plugins
 from protocol.errors import StartupError
-from protocol.request import Message, ToolCall
+from protocol.request import Message, Tool, ToolCall
 from protocol.settings import ModelSettings
 from tests.postprocess.families import (
     CITY,
@@ -171,6 +171,11 @@ def test_tools_and_history_are_written_out_where_the_template_cannot(family, nam
     assert re.match(r'(<s>)?system: You have.*"name": "weather"', text, re.DOTALL)
     assert '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>' in text
     assert "user: Result of now: noon\n\nResult of weather: rain\n" in text
+
+
+def test_the_tool_guide_opens_a_schema_with_its_type(family):
+    tool = Tool("f", None, {"properties": {}, "type": "object"})
+    assert '{"type": "object", "properties": {}}' in text_of(family("plain"), tools=(tool,))
 
 
 def test_the_tool_guide_joins_the_first_message_where_there_can_be_no_other(family):

@@ -3,18 +3,20 @@
 import json
 import re
 from itertools import groupby
-from typing import Literal
+from types import SimpleNamespace
 
 import anthropic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter
 
+from protocol.messages import CallDelta, Delta
+from router.contract.validation import Options
+from router.dialects.messages import Messages
+from tests.router.agents import CITY, ENDLESS, Place, chat_with_calls
 from tests.server import CAT, EOS, events, user
 
 PATH, COUNT = "/v1/messages", "/v1/messages/count_tokens"
-CITY = {"type": "object", "properties": {"city": {"const": "Tromsø"}}, "required": ["city"]}
-CITY |= {"additionalProperties": False}
 WEATHER = {"name": "weather", "input_schema": CITY}
 BRIEF = {"thinking": {"type": "enabled", "budget_tokens": 3}}
 CALL = BRIEF | {"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "weather"}}
@@ -69,13 +71,10 @@ def test_the_sdk_completes_a_two_turn_tool_exchange(sdk, beta):
 
 
 def test_the_sdk_parses_a_structured_output_after_the_reasoning(sdk):
-    class Place(BaseModel):
-        city: Literal["Tromsø", "Bodø"]
-
     answer = sdk.messages.parse(
         **GREEDY, **BRIEF, messages=user(), max_tokens=200, output_format=Place
     )
-    assert isinstance(answer.parsed_output, Place) and answer.stop_reason == "end_turn"
+    assert answer.parsed_output == Place(city="Tromsø") and answer.stop_reason == "end_turn"
     assert 3 <= answer.usage.output_tokens_details.thinking_tokens < answer.usage.output_tokens
 
 
@@ -133,9 +132,8 @@ def test_the_stop_reason_says_what_ended_the_answer(post, body, reason, sequence
 
 
 def test_a_call_that_is_cut_off_keeps_its_text_in_an_object(post):
-    endless = {"type": "object", "properties": {"city": {"const": "ø" * 300}}, "required": ["city"]}
     answer = post(
-        **CALL | {"tools": [WEATHER | {"input_schema": endless}], "max_tokens": 90}
+        **CALL | {"tools": [WEATHER | {"input_schema": ENDLESS}], "max_tokens": 90}
     ).json()
     assert answer["stop_reason"] == "max_tokens"
     assert answer["content"][1]["input"]["unparsed"].startswith("{")
@@ -145,8 +143,21 @@ def test_a_call_that_is_cut_off_keeps_its_text_in_an_object(post):
 def test_parallel_calls_can_be_disabled(post, single):
     choice = {"type": "any", "disable_parallel_tool_use": single}
     answer = post(**CALL | {"tool_choice": choice}, logit_bias={EOS: -100}).json()
-    ids = [block["id"] for block in answer["content"][1:]]
+    ids = [block["id"] for block in answer["content"] if block["type"] == "tool_use"]
     assert len(set(ids)) == len(ids) > 0 and (len(ids) == 1) == single
+
+
+def test_one_token_can_end_a_call_and_begin_the_next_blocks():
+    dialect = Messages(SimpleNamespace(pool=None, checked=None))
+    dialect.request_id, dialect.options = "r", Options()
+    first = Delta(1, 0, 0, 7, text="Well", reasoning="Hm", calls=[CallDelta(0, "f", '{"a": ')])
+    second = Delta(1, 0, 1, 7, text="and", calls=[CallDelta(0, None, "1}"), CallDelta(1, "g", "")])
+    for delta in (first, second):
+        list(dialect.events(0, delta))
+    assert [(block.name or block.kind, block.text) for block in dialect.blocks] == [
+        *(("reasoning", "Hm"), ("text", "Well"), ("f", '{"a": 1}')),
+        *(("text", "and"), ("g", "")),
+    ]
 
 
 def test_disabled_thinking_gives_none_even_where_the_template_opens_it(post):
@@ -175,24 +186,9 @@ def test_blocks_make_the_same_prompt_as_the_chat_they_stand_for(server, post):
     ]
     turns = [*user([notes]), *user("Weather?"), {"role": "assistant", "content": said}]
     turns += [*user(results), {"role": "system", "content": [text("Be brief.")]}]
-    calls = [
-        {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Bodø"}'}},
-        {"id": "b", "function": {"name": "weather", "arguments": "{}"}},
-    ]
-    messages = [
-        {"role": "system", "content": "Help."},
-        *user("Notes\nGo north.\nWeather?"),
-        {
-            "role": "assistant",
-            "reasoning": "Look it up.",
-            "content": "One moment.",
-            "tool_calls": calls,
-        },
-        {"role": "tool", "tool_call_id": "a", "content": "Snow"},
-        {"role": "tool", "tool_call_id": "b", "content": "Error: No city"},
-        *user("And now?"),
-        {"role": "system", "content": "Be brief."},
-    ]
+    calls = ("weather", '{"city": "Bodø"}', "Snow"), ("weather", "{}", "Error: No city")
+    messages = chat_with_calls("Notes\nGo north.\nWeather?", *calls)
+    messages += [*user("And now?"), {"role": "system", "content": "Be brief."}]
     reply = post(messages=turns, system=[text("Help.", **cached)], tools=[WEATHER | cached])
     tool = {"function": {"name": "weather", "parameters": CITY}}
     chat = server.client("thinker").ok(messages=messages, tools=[tool], max_tokens=8)

@@ -2,26 +2,20 @@
 
 import json
 from itertools import groupby
-from typing import Literal
 
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter
 
+from tests.router.agents import CITY, ENDLESS, Place, chat_with_calls
 from tests.server import CAT, EOS, events, user
 
 PATH = "/v1/responses"
-CITY = {"type": "object", "properties": {"city": {"const": "Tromsø"}}, "required": ["city"]}
-CITY |= {"additionalProperties": False}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
 BRIEF = {"thinking_token_budget": 3}
 CALL = BRIEF | {"tool_choice": "required", "parallel_tool_calls": False, "max_output_tokens": 200}
 EVENT = TypeAdapter(ResponseStreamEvent)
-
-
-class Place(BaseModel):
-    city: Literal["Tromsø"]
 
 
 @pytest.fixture(scope="module")
@@ -128,13 +122,18 @@ def test_a_stream_is_in_order_and_folds_into_the_whole_answer(post, body, after_
         assert "".join(each.get("delta", "") for each in between) == text_of(item)
 
 
-def test_parallel_calls_are_items_with_their_own_ids_and_the_last_is_cut_off(post):
+def test_parallel_calls_are_items_with_their_own_ids(post):
     body = CALL | {"parallel_tool_calls": True, "logit_bias": {EOS: -100}}
     answer = post(**body, tools=[WEATHER]).json()
-    calls = answer["output"][1:]
+    calls = [item for item in answer["output"] if item["type"] == "function_call"]
     assert len({call["call_id"] for call in calls}) == len(calls) > 1
     assert json.loads(calls[0]["arguments"]) == {"city": "Tromsø"}
-    assert (calls[0]["status"], calls[-1]["status"]) == ("completed", "incomplete")
+
+
+def test_only_the_item_that_is_cut_off_is_incomplete(post):
+    answer = post(**CALL, tools=[WEATHER | {"parameters": ENDLESS}]).json()
+    states = [(item["type"], item["status"]) for item in answer["output"]]
+    assert states == [("reasoning", "completed"), ("function_call", "incomplete")]
     assert answer["incomplete_details"] == {"reason": "max_output_tokens"}
 
 
@@ -175,23 +174,8 @@ def test_replayed_items_make_the_same_prompt_as_the_chat_they_stand_for(server, 
         {"type": "custom_tool_call_output", "call_id": "b", "output": [{"text": "May"}]},
         {"role": "developer", "content": "Be brief."},
     ]
-    calls = [
-        {"id": "a", "function": {"name": "weather", "arguments": '{"city": '}},
-        {"id": "b", "function": {"name": "shell", "arguments": '{"input": "date"}'}},
-    ]
-    messages = [
-        {"role": "system", "content": "Help."},
-        *user("Weather?"),
-        {
-            "role": "assistant",
-            "reasoning": "Look it up.",
-            "content": "One moment.",
-            "tool_calls": calls,
-        },
-        {"role": "tool", "tool_call_id": "a", "content": "Snow"},
-        {"role": "tool", "tool_call_id": "b", "content": "May"},
-        {"role": "system", "content": "Be brief."},
-    ]
+    calls = ("weather", '{"city": ', "Snow"), ("shell", '{"input": "date"}', "May")
+    messages = [*chat_with_calls("Weather?", *calls), {"role": "system", "content": "Be brief."}]
     reply = post(input=items, instructions="Help.")
     chat = server.client("thinker").ok(messages=messages, max_tokens=8)
     assert reply.json()["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]

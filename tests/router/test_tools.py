@@ -1,19 +1,14 @@
 """Tool calls and reasoning on the chat route, through the official client and on the wire."""
 
 import json
-from typing import Literal
 
 import openai
 import pytest
-from pydantic import BaseModel
 
+from tests.router.agents import Place
 from tests.server import CHAT, EOS, events, user
 
 BRIEF = {"thinking_token_budget": 3}
-
-
-class Place(BaseModel):
-    city: Literal["Tromsø"]
 
 
 def tool(name, value_schema, **more):
@@ -24,6 +19,10 @@ def tool(name, value_schema, **more):
 
 def named(name):
     return {"type": "function", "function": {"name": name}}
+
+
+def prompt_text(server, ids):
+    return server.http.post("/detokenize", json={"model": "smol", "tokens": ids}).json()["prompt"]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +36,7 @@ def thinker(server):
     return server.client("thinker")
 
 
-def test_the_sdk_completes_a_two_turn_tool_exchange(sdk):
+def test_the_sdk_completes_a_two_turn_tool_exchange(server, sdk):
     ask = {"model": "smol", "tools": [openai.pydantic_function_tool(Place)], "temperature": 0}
     question = user("How many degrees is it in Tromsø?")
     with sdk.stream(**ask, messages=question, tool_choice=named("Place"), max_tokens=80) as stream:
@@ -48,8 +47,11 @@ def test_the_sdk_completes_a_two_turn_tool_exchange(sdk):
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 17 degrees."}
     history = [*question, first.message, result]
-    (second,) = sdk.create(**ask, messages=history, tool_choice="none", max_tokens=24).choices
-    assert "17" in second.message.content and not second.message.tool_calls
+    ask |= {"tool_choice": "none", "max_tokens": 4, "extra_body": {"return_token_ids": True}}
+    second = sdk.create(**ask, messages=history)
+    assert second.choices[0].message.content and not second.choices[0].message.tool_calls
+    prompt = prompt_text(server, second.prompt_token_ids)
+    assert '{"city": "Tromsø"}' in prompt and "It is 17 degrees." in prompt
 
 
 def test_the_sdk_parses_a_structured_output_after_the_reasoning(sdk):
@@ -114,5 +116,5 @@ def test_an_earlier_call_with_broken_arguments_is_still_shown_to_the_model(think
     history = [*user(), {"role": "assistant", "content": None, "tool_calls": [call]}]
     history.append({"role": "tool", "tool_call_id": "a", "content": "It broke."})
     ids = thinker.ok(messages=history, max_tokens=1, return_token_ids=True)["prompt_token_ids"]
-    prompt = thinker.http.post("/detokenize", json={"model": "thinker", "tokens": ids}).json()
-    assert '"go"' in prompt["prompt"] and "It broke." in prompt["prompt"]
+    prompt = prompt_text(thinker, ids)
+    assert '"go"' in prompt and "It broke." in prompt
