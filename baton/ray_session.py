@@ -126,7 +126,7 @@ def cluster_nodes(address: str) -> list[Any]:
     route_to(address)
     token = use_token() if os.environ.get("RAY_AUTH_MODE") != "disabled" else "RAY_AUTH_MODE"
     os.environ.setdefault("RAY_py_gcs_connect_timeout_s", str(CONNECT_SECONDS))
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
     from ray.exceptions import AuthenticationError, RayError
 
     try:

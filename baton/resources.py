@@ -28,7 +28,8 @@ def local_cores() -> int:
     """The cores that this process may use, by its affinity mask and its cgroup's quota."""
     process = psutil.Process()
     allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else None
-    return max(1, min(filter(None, (allowed, psutil.cpu_count(logical=False), get_num_cpus()))))
+    limits = (allowed, psutil.cpu_count(logical=False), int(get_num_cpus()))
+    return min(filter(None, limits), default=1)
 
 
 def bundle(model: ModelSettings, joined: bool) -> Resources:
