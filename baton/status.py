@@ -92,8 +92,8 @@ def _summary(totals: defaultdict[str, float]) -> str:
         "hand-overs": "baton:hand_overs_total",
         "errors": "baton:rejections_total",
     }
-    parts = [f"{totals[name]:,.0f} {noun}" for noun, name in counts.items()]
-    for name, when in (("time_to_first_token", "to the first"), ("inter_token_latency", "per")):
+    parts = [f"{noun} {totals[name]:,.0f}" for noun, name in counts.items()]
+    for name, noun in (("time_to_first_token", "first"), ("inter_token_latency", "next")):
         if count := totals[f"vllm:{name}_seconds_count"]:
-            parts.append(f"{1000 * totals[f'vllm:{name}_seconds_sum'] / count:.0f} ms {when} token")
-    return ", ".join(parts) + "."
+            parts.append(f"{noun} token {1000 * totals[f'vllm:{name}_seconds_sum'] / count:.0f} ms")
+    return "; ".join(parts) + "."

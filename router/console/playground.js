@@ -74,6 +74,7 @@ async function answer(fields, bubble, signal) {
       });
     }
   }
+  if (ending !== "length") text.querySelector(".token:last-child")?.classList.add("end");
   const speed = Math.round((1000 * usage.completion_tokens) / (performance.now() - started));
   const facts = [`${usage.completion_tokens} tokens`, `${speed}/s`, `seed ${fields.seed}`, ending];
   if (reply.headers.has("x-baton-ignored")) facts.push(`ignored: ${reply.headers.get("x-baton-ignored")}`);

@@ -41,7 +41,7 @@ export function drawPool(status, model, totals) {
   });
   const postprocess = status.postprocess.filter((member) => member.model === model).map((member) => {
     const facts = { Running: member.running, Restarts: member.restarts };
-    return card(`text ${member.index}`, member.state, place(member), facts);
+    return card(`actor ${member.index}`, member.state, place(member), facts);
   });
   byId("router").replaceChildren(router);
   byId("workers").replaceChildren(...workers);

@@ -124,7 +124,7 @@ def test_status_has_a_row_for_each_actor_and_the_totals(baton, server):
     _, *rows, totals = baton(server.url, "status").out.splitlines()
     expected = [(m["model"], m.get("role", "postprocess"), str(m["pid"])) for m in members]
     assert sorted((row[0], row[1], row[5]) for row in map(str.split, rows)) == sorted(expected)
-    assert f" {server.metric('vllm:generation_tokens_total'):,.0f} output tokens" in totals
+    assert f"output tokens {server.metric('vllm:generation_tokens_total'):,.0f};" in totals
     assert json.loads(baton(server.url, "status", "--json").out).keys() == {
         "workers",
         "postprocess",
@@ -141,4 +141,4 @@ def test_watching_shows_what_happened_since_the_last_look(baton, server, smol, m
         smol.ok(prompt="Between", max_tokens=3, ignore_eos=True)
 
     monkeypatch.setattr(status, "sleep", sleep)
-    assert "1 answers, 3 output tokens" in baton(server.url, "status", "--watch", code=130).out
+    assert "answers 1; output tokens 3;" in baton(server.url, "status", "--watch", code=130).out
