@@ -29,11 +29,13 @@ def tiny(tmp_path_factory):
 
 
 def _write_odd_model(folder):
-    """It adds BOS, has no template, more logits than tokens, and sampling defaults."""
+    """It has BOS and <think> tokens, no template, more logits than tokens, and sampling defaults."""
     write_llama(folder, tokenizer=True, vocab_size=60_000)
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     (folder / "generation_config.json").write_text('{"top_k": 1, "repetition_penalty": 1.5}')
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    text = (folder / "tokenizer.json").read_text()
+    text = text.replace("<jupyter_start>", "<think>").replace("<jupyter_text>", "</think>")
+    tokenizer = json.loads(text)
     first = [{"SpecialToken": {"id": "B", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     tokenizer["post_processor"] = {
         "type": "TemplateProcessing",

@@ -1,0 +1,147 @@
+"""Holds 1,000 connections, then sends good, bad and abandoned requests for ten minutes.
+
+Afterwards memory must be flat and every gauge at zero. Each process also runs under a cap on
+its memory, so a limit that does not hold ends the run.
+"""
+
+import argparse
+import asyncio
+import random
+import resource
+import tempfile
+import time
+from collections import Counter
+
+import aiohttp
+
+from tests.chaos import KINDS, POOL
+from tests.server import COMPLETIONS, Server, user
+from tests.tiny import write_llama
+
+HEADROOM = 2**30  # of data memory that the router and postprocess may take beyond their start
+GROWTH = 1.05  # of all processes' memory, from the first third's end to the run's end
+BAD = [
+    {"prompt": "Hi", "top_p": 7, "logit_bias": {"x": 1}},
+    {"prompt": "word " * 9000},
+    {"prompt": "Hi", "guided_regex": "(a"},
+    {"messages": [], "n": 1000},
+    {"prompt": "Hi", "vllm_xargs": {"ngram_size": -1}},
+]
+PAST_THE_LIMITS = {
+    "body size": b" " * 2**26,
+    "containers": b"[" + b"[]," * 10_000_000 + b"1]",
+    "depth": b'{"prompt":' + b"[" * 500_000,
+    "prompt text": b'{"prompt": "' + b"a b " * 8_000_000 + b'"}',
+    "prompt ids": b'{"prompt": [' + b"1," * 16_000_000 + b"1]}",
+    "prompts x n": {"prompt": ["a"] * 500_000, "n": 128},
+    "messages": {"messages": user() * 200_000},
+    "bias keys": {"prompt": "a", "logit_bias": {f"k{i}": 1 for i in range(500_000)}},
+    "schema size": {"prompt": "a", "guided_json": {"enum": list(range(1_000_000))}},
+    "logprobs x tokens": {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 8000},
+}
+
+
+def megabytes(server):
+    return sum(process.memory_full_info().pss for process in server.processes()) >> 20
+
+
+async def send(http, server, body, chunks_to_read=10**9):
+    path, body = server.client().request(body)
+    async with http.post(path, json=body) as reply:
+        async for line in reply.content:
+            assert reply.status != 200 or b'"error":' not in line, line
+            if (chunks_to_read := chunks_to_read - 1) < 0:
+                reply.close()
+                return "abandoned"
+        return reply.status
+
+
+async def refuse_while_streaming(http, server):
+    """Reports how long each refusal took, and the longest gap that a stream saw meanwhile."""
+    endless = {"prompt": "Hi", "max_tokens": 8000, "ignore_eos": True, "stream": True}
+    gaps = [0.0]
+
+    async def listen():
+        async with http.post(COMPLETIONS, json=endless | {"vllm_xargs": {"dawdle": 0.01}}) as reply:
+            last = None
+            async for _ in reply.content:
+                gaps.append(time.monotonic() - (last or time.monotonic()))
+                last = time.monotonic()
+
+    listener = asyncio.create_task(listen())
+    for name, body in PAST_THE_LIMITS.items():
+        path = "/v1/chat/completions" if name == "messages" else COMPLETIONS
+        data = body if isinstance(body, bytes) else aiohttp.JsonPayload(body)
+        await asyncio.sleep(0.3)
+        gaps[:], started = [0.0], time.monotonic()
+        async with asyncio.timeout(30), http.post(path, data=data) as reply:
+            assert reply.status in (400, 413), name
+            seconds = time.monotonic() - started
+        await asyncio.sleep(0.1)
+        print(
+            f"{name}: {reply.status} in {seconds:.2f} s; a stream's longest gap {max(gaps):.2f} s"
+        )
+    listener.cancel()
+
+
+async def churn(http, server, rng, deadline, outcomes):
+    while time.monotonic() < deadline:
+        prompt = rng.choices(range(300, 9000), k=rng.randint(1, 400))
+        fields = rng.choice(list(KINDS.values()))
+        body = {"max_tokens": rng.randint(1, 80), "stream": rng.random() < 0.8}
+        body |= fields if "messages" in fields else {"prompt": prompt} | fields
+        luck = rng.random()
+        if luck < 0.2:
+            outcomes[await send(http, server, rng.choice(BAD))] += 1
+        elif luck < 0.3:
+            try:
+                outcomes[await asyncio.wait_for(send(http, server, body), rng.random() / 10)] += 1
+            except TimeoutError:
+                outcomes["abandoned"] += 1
+        else:
+            outcomes[await send(http, server, body, rng.randint(0, 200))] += 1
+
+
+async def soak(server, seconds):
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(server.url, connector=connector) as http:
+        await refuse_while_streaming(http, server)
+        body = {"prompt": "Hi", "max_tokens": 40, "ignore_eos": True, "stream": True}
+        statuses = Counter(await asyncio.gather(*(send(http, server, body) for _ in range(1000))))
+        assert statuses == {200: 1000}, statuses
+        print("1,000 connections at once: all answered.")
+        outcomes, sizes = Counter(), []
+        for third in range(3):
+            deadline, seeds = time.monotonic() + seconds / 3, range(32 * third, 32 * third + 32)
+            await asyncio.gather(
+                *(churn(http, server, random.Random(s), deadline, outcomes) for s in seeds)
+            )
+            server.wait_idle()
+            sizes.append(megabytes(server))
+            print(f"{sizes[-1]} MB in all processes, every gauge at zero, after {dict(outcomes)}")
+    assert set(outcomes) == {200, 400, "abandoned"} and not server.metric("baton:restarts_total")
+    assert sizes[-1] <= GROWTH * sizes[0] and "Traceback" not in server.log
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    seconds = parser.parse_args().seconds
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
+    settings = POOL | {
+        "num_workers": 1,
+        "num_postprocess_workers": 1,
+        "kv_cache_memory_bytes": "16M",
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        with Server(model=write_llama(folder, tokenizer=True), **settings) as server:
+            capped = {server.process.pid, server.members("postprocess")[0]["pid"]}
+            for process in [process for process in server.processes() if process.pid in capped]:
+                process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + HEADROOM,) * 2)
+            asyncio.run(soak(server, seconds))
+
+
+if __name__ == "__main__":
+    main()
