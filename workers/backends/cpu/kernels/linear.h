@@ -75,18 +75,19 @@ struct Band {
 
 template <Format FORMAT>
 void multiply_band(const Band& band, Index first_panel, Index panels) {
-  constexpr int MOST = FORMAT >= INT8 ? ceil_div(TILE_ROWS * 2, 3) : TILE_ROWS;  // spare registers
+  constexpr int MOST = FORMAT == MXFP4 ? ceil_div(TILE_ROWS * 2, 3) : TILE_ROWS;  // for its scales
   static_assert(MOST >= 3, "only a band of one row may have a tile of one, which is STREAMS wide");
   const Matrix& m = *band.product->matrix;
   Index stride = staged_stride(m), bytes = m.panel_bytes();
   Index tiles = ceil_div(band.end - band.first, MOST);
   // One tile prefetches just ahead of itself. Several share out the next task's weights, so that
   // memory is busy all the while they compute.
-  Index pace = ceil_div(STEP, tiles), lead = tiles == 1 ? PREFETCH_BYTES : panels * bytes;
+  Index pace = ceil_div(STEP, tiles);
   for (Index i = 0, row = band.first; i < tiles; i++) {
     Index rows = ceil_div(band.end - row, tiles - i);  // even tiles: 8 rows are 4 + 4, not 6 + 2
     with_constant<MOST>(rows, [&](auto size) {
       constexpr int R = size, P = R == 1 ? STREAMS : R * 2 <= MOST ? 2 : 1;
+      Index lead = tiles == 1 ? PREFETCH_BYTES / P : panels * bytes;
       for (Index panel = first_panel; panel < first_panel + panels; panel += P) {
         const uint8_t* weights = m.data + panel * bytes;
         Pair sums[R * P];
