@@ -1,5 +1,6 @@
 """The one error that a client can get, before or after the response headers."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,3 +32,9 @@ class ApiError(Exception):
         param = self.details[0].param if self.details else None
         error = {"message": self.message, "type": self.type, "param": param, "code": self.status}
         return {"error": error | {"details": self.details} if self.details else error}
+
+
+def internal_error(request_id: str) -> ApiError:
+    """Log the exception that is being handled. The client learns only where to look."""
+    logging.getLogger("baton").exception("Request %s failed.", request_id)
+    return ApiError(500, f"Internal error: see request {request_id} in the server's log.")

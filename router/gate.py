@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from protocol.settings import ServerSettings
 from router.dialects import ROUTES
-from router.errors import ApiError
+from router.errors import ApiError, internal_error
 from router.exchange import Route, error_response
 from router.metrics import Metrics
 
@@ -55,11 +55,9 @@ class Gate:
         except ApiError as error:
             await refuse(error, scope, receive, send_marked)
         except Exception:
-            log.exception("Request %s failed.", state["request_id"])
+            failure = internal_error(state["request_id"])
             if "status" not in state:
-                await refuse(
-                    ApiError(500, "Internal error: see the log."), scope, receive, send_marked
-                )
+                await refuse(failure, scope, receive, send_marked)
         self._record(scope, time.monotonic() - started)
 
     def _check_access(self, scope: Scope, headers: Headers) -> None:

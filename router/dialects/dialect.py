@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from protocol.messages import Delta
-from router.errors import ApiError
+from router.errors import ApiError, internal_error
 from router.exchange import Route
 from router.pool.job import Run
 
@@ -115,7 +115,8 @@ class Dialect(Route):
                     await send(b"".join(parts) or b": keep-alive\n\n")
                     sent_at = now
             last = self.closing()
-        except ApiError as error:
+        except Exception as cause:
+            error = cause if isinstance(cause, ApiError) else internal_error(self.request_id)
             self.exchange.state["failure"] = error.status
             last = self.failure(error)
         await send(b"".join(last), more=False)

@@ -174,7 +174,8 @@ def test_kills_change_no_answer(pool):
 
 def test_a_long_step_is_no_hang_but_a_stopped_actor_is(pool):
     before, calm = restarts(pool), pool.client().text(**SAMPLED)
-    pool.client().ok(prompt="Hi", max_tokens=1, vllm_xargs={"dawdle": 6})
+    with pool.client().open(prompt="Hi", max_tokens=1, vllm_xargs={"dawdle": 18}) as reply:
+        assert reply.read().startswith(b": keep-alive\n\ndata: {")
     assert restarts(pool) == before
     with begun(pool, **SAMPLED | SLOW) as rest:
         stopped = [
