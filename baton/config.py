@@ -52,7 +52,7 @@ def load_config(argv: list[str]) -> Config:
     entries = saved.pop("models", None)
     values = _typed(saved, f"{path}: ", faults, warnings) | _typed(flags, "", faults, warnings)
     key = os.environ.get("BATON_API_KEY") or os.environ.get("VLLM_API_KEY")
-    server = {"api_key": (key,)} if key else {}
+    server: dict[str, Any] = {"api_key": (key,)} if key else {}
     server |= {
         name: values.pop(name) for name in ServerSettings.__struct_fields__ if name in values
     }

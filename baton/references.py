@@ -43,7 +43,8 @@ def pages(docs: Path) -> dict[Path, str]:
     """Each page as it should be: its own opening, then the tables."""
     tables = {docs / "configuration.md": _configuration(), docs / "api.md": reference.markdown()}
     return {
-        path: f"{path.read_text().partition(MARK)[0]}{MARK}\n{text}" for path, text in tables.items()
+        path: f"{path.read_text().partition(MARK)[0]}{MARK}\n{text}"
+        for path, text in tables.items()
     }
 
 

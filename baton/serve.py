@@ -51,7 +51,7 @@ def _listen(server: ServerSettings) -> socket.socket:
     try:
         return socket.create_server((server.host, server.port), family=family, backlog=4096)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(
             f"cannot listen on {server.host} port {server.port}: {cause}. Choose another with "
             "--host or --port."

@@ -71,7 +71,8 @@ def markdown_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str
 
 
 def markdown() -> str:
-    return "\n".join(f"## {title}\n\n{markdown_table(*table)}" for title, *table in _tables())
+    sections = (f"## {title}\n\n{markdown_table(head, rows)}" for title, head, rows in _tables())
+    return "\n".join(sections)
 
 
 def html() -> str:

@@ -22,6 +22,14 @@ THINKING_TEMPLATE = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server, or a file's fixtures, stay in one process and in order."""
+    for item in items:
+        group = "server" if "server" in item.fixturenames else item.module.__name__
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A folder with random weights, and SmolLM2's tokenizer and template."""
@@ -29,7 +37,7 @@ def tiny(tmp_path_factory):
 
 
 def _write_odd_model(folder):
-    """It has BOS and <think> tokens, no template, more logits than tokens, and sampling defaults."""
+    """It has BOS and <think> tokens, no template, spare logits, and sampling defaults."""
     write_llama(folder, tokenizer=True, vocab_size=60_000)
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     (folder / "generation_config.json").write_text('{"top_k": 1, "repetition_penalty": 1.5}')

@@ -1,7 +1,7 @@
 """Holds 1,000 connections, then sends good, bad and abandoned requests for ten minutes.
 
-Afterwards memory must be flat and every gauge at zero. Each process also runs under a cap on
-its memory, so a limit that does not hold ends the run.
+Afterwards memory must be flat and every gauge at zero. The router and postprocess run under
+a memory cap, so a limit that does not hold ends the run.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import time
 from collections import Counter
 
 import aiohttp
+import psutil
 
 from tests.chaos import KINDS, POOL
 from tests.server import COMPLETIONS, Server, user
@@ -135,12 +136,14 @@ def main():
         "num_postprocess_workers": 1,
         "kv_cache_memory_bytes": "16M",
     }
-    with tempfile.TemporaryDirectory() as folder:
-        with Server(model=write_llama(folder, tokenizer=True), **settings) as server:
-            capped = {server.process.pid, server.members("postprocess")[0]["pid"]}
-            for process in [process for process in server.processes() if process.pid in capped]:
-                process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + HEADROOM,) * 2)
-            asyncio.run(soak(server, seconds))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(model=write_llama(folder, tokenizer=True), **settings) as server,
+    ):
+        for pid in (server.process.pid, server.members("postprocess")[0]["pid"]):
+            process = psutil.Process(pid)
+            process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + HEADROOM,) * 2)
+        asyncio.run(soak(server, seconds))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ def actor_name(number: int) -> str:
 
 def ship(target: int, hashes: list[bytes], data: "np.ndarray") -> None:
     """Ray moves a large argument by shared memory on a node, and node to node between them."""
-    received = ray.get_actor(actor_name(target)).receive_blocks.remote(hashes, data)
+    received: ray.ObjectRef[None] = ray.get_actor(actor_name(target)).receive_blocks.remote(
+        hashes, data
+    )
     ray.get(received, timeout=TRANSFER_SECONDS)
 
 

@@ -101,10 +101,10 @@ def _connect(rank: Rank, device: torch.device) -> tuple[Any, Any]:
         store = dist.TCPStore(
             rank.host, rank.port, rank.size, not rank.index, JOIN_TIMEOUT, master_listen_fd=listener
         )
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-        options._timeout = NEVER
         gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = NEVER
         host = gloo(dist.PrefixStore("host", store), rank.index, rank.size, options)
     except (OSError, RuntimeError) as error:
         raise StartupError(
@@ -115,4 +115,5 @@ def _connect(rank: Rank, device: torch.device) -> tuple[Any, Any]:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    return host, dist.ProcessGroupNCCL(dist.PrefixStore("device", store), rank.index, rank.size)
+    nccl = dist.ProcessGroupNCCL
+    return host, nccl(dist.PrefixStore("device", store), rank.index, rank.size, nccl.Options())

@@ -55,7 +55,7 @@ def test_a_gated_model_says_how_to_log_in(monkeypatch):
         raise errors.GatedRepoError("gated", response=response)
 
     monkeypatch.setattr(hub, "locate", gated)
-    with pytest.raises(StartupError, match="org/model is gated.*hf auth login"):
+    with pytest.raises(StartupError, match=r"org/model is gated.*hf auth login"):
         hub.resolve(ModelSettings(model="org/model"))
 
 

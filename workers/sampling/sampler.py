@@ -90,7 +90,8 @@ class Sampler:
         if not choices:
             return Draws([], *torch.empty(2, 0, device=self.backend.device))
         counts = {i: n for i, c in enumerate(choices) if (n := c.params.logprobs) is not None}
-        scored = self._upload(list(counts), np.int64) if counts else None
+        if counts:
+            scored = self._upload(list(counts), np.int64)
         if counts and self._raw:
             logprobs = self._narrow(self.backend.log_softmax(logits.index_select(0, scored)))
 
