@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from protocol.errors import Problem, shown
 from protocol.request import Chat, Message, Params, Request
 from router.contract.field import Field, Invalid, Served, Values, unknown_keys
-from router.contract.limits import MAX_BRACKETS, MAX_LOGPROB_ENTRIES, MAX_SEQUENCES
+from router.contract.limits import MAX_BRACKETS, MAX_COMMAS, MAX_LOGPROB_ENTRIES, MAX_SEQUENCES
 from router.errors import ApiError
 
 
@@ -56,6 +56,8 @@ class Checked:
 def decode_body(data: bytes | bytearray) -> dict[str, Any]:
     if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise ApiError(413, f"The body holds more than {MAX_BRACKETS} arrays and objects.")
+    if data.count(b",") > MAX_COMMAS:
+        raise ApiError(413, f"The body holds more than {MAX_COMMAS} values (counted by commas).")
     try:
         body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
     except RecursionError:

@@ -123,6 +123,7 @@ def test_what_is_ignored_is_named_as_text_and_logged_once(server):
         (b'{"model": "absent", "prompt": "a"}', 404, "smol-0"),
         (b'{"prompt": "a"}', 400, "must be one of"),
         (b"[" + b"[]," * 2**20 + b"1]", 413, "arrays and objects"),
+        (b"[" + b"1," * (2**22 + 1) + b"1]", 413, "4194304 values"),
         (b" " * (2**25 + 1), 413, "max_body_bytes"),
     ],
     ids=lambda value: str(value)[:30],
