@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import zmq
 
+from baton import reaper
 from baton.node import Node, use_token
 from protocol.errors import StartupError, shown
 from protocol.messages import Network
@@ -51,6 +52,7 @@ def ray_session(address: str | None, num_actors: int) -> Iterator[Network]:
         options = _private(directory, num_actors) if address is None else _joining(address)
         import ray
 
+        cleaner = None
         try:
             # Ray puts the driver's folder first on the actors' import path, where a user's
             # `workers.py` would shadow ours.
@@ -62,11 +64,14 @@ def ray_session(address: str | None, num_actors: int) -> Iterator[Network]:
         else:
             os.environ["HOME"] = real_home
             if address is None:
+                cleaner = reaper.watch(directory)
                 yield Network(directory=name)
             else:
                 yield Network(None, ray.util.get_node_ip_address(), *zmq.curve_keypair())
         finally:
             ray.shutdown()
+            if cleaner:
+                cleaner.communicate()
 
 
 def _private(directory: Path, num_actors: int) -> dict[str, Any]:

@@ -107,4 +107,4 @@ def test_a_ranks_death_restarts_its_group_and_sigkill_leaves_no_process(tmp_path
         assert after["restarts"] == 1 and not set(before["rank_pids"]) & set(after["rank_pids"])
         processes = server.processes()
         server.process.kill()
-        until(lambda: not alive(processes), 90)
+        until(lambda: not alive(processes), 30)
