@@ -43,7 +43,14 @@ PAST_THE_LIMITS = {
 
 
 def megabytes(server):
-    return sum(process.memory_full_info().pss for process in server.processes()) >> 20
+    """Private memory, which other programs on the machine cannot move."""
+    roles = {server.process.pid: "router", server.members()[0]["pid"]: "worker"}
+    roles[server.members("postprocess")[0]["pid"]] = "postprocess"
+    sizes = Counter()
+    for process in server.processes():
+        memory = process.memory_info()
+        sizes[roles.get(process.pid, "others")] += (memory.rss - memory.shared) >> 20
+    return sizes
 
 
 async def send(http, server, body, chunks_to_read=10**9):
@@ -119,9 +126,9 @@ async def soak(server, seconds):
             )
             server.wait_idle()
             sizes.append(megabytes(server))
-            print(f"{sizes[-1]} MB in all processes, every gauge at zero, after {dict(outcomes)}")
+            print(f"MB: {dict(sizes[-1])}; every gauge at zero, after {dict(outcomes)}")
     assert set(outcomes) == {200, 400, "abandoned"} and not server.metric("baton:restarts_total")
-    assert sizes[-1] <= GROWTH * sizes[0] and "Traceback" not in server.log
+    assert sizes[-1].total() <= GROWTH * sizes[0].total() and "Traceback" not in server.log
 
 
 def main():

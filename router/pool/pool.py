@@ -24,9 +24,6 @@ from router.pool.watchdog import find_hang, reconcile
 log = logging.getLogger("baton")
 CALL_SECONDS, CALL_TRIES = 60, 3
 METADATA_SECONDS = 2
-# A write to a socket costs more than all else that a token does here. So with many streams, each
-# is woken at most once in this long for every stream, and sends all that has come since.
-SECONDS_PER_WRITE, SHORTEST_PAUSE, LONGEST_PAUSE = 0.0002, 0.004, 0.04
 
 
 class Pool:
@@ -56,7 +53,6 @@ class Pool:
         self._calls: dict[int, tuple[Member, asyncio.Future[Any]]] = {}
         self._call_numbers = itertools.count()
         self._changed = asyncio.Event()
-        self._pausing = False
         self.inbox: Inbox[messages.ToRouter] = Inbox(network, messages.ToRouter)
         asyncio.get_running_loop().add_reader(self.inbox.socket.fileno(), self._receive)
         self._watching = asyncio.create_task(self._watch())
@@ -205,16 +201,6 @@ class Pool:
                         call[1].set_result(message)
         if self.relay.waiting:
             self.relay.dispatch()
-        if not self._pausing:
-            self._wake_streams()
-
-    def _wake_streams(self) -> None:
-        pause = min(len(self.relay.grown) * SECONDS_PER_WRITE, LONGEST_PAUSE)
-        while self.relay.grown:
-            self.relay.grown.pop().news.set()
-        self._pausing = pause >= SHORTEST_PAUSE
-        if self._pausing:
-            asyncio.get_running_loop().call_later(pause, self._wake_streams)
 
     def _hear(self, message: messages.Heartbeat | messages.Loading) -> None:
         for member in [member for member in self.members if member.actor == message.actor]:

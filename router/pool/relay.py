@@ -21,7 +21,6 @@ class Relay:
         self._numbers = itertools.count(1)
         self.attempts: dict[int, Job] = {}
         self.waiting: dict[Job, None] = {}  # in order of arrival
-        self.grown: set[Run] = set()  # with tokens that their clients have yet to be woken for
 
     def submit(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -119,10 +118,7 @@ class Relay:
         if delta.token_id is not None:
             tokens.append(delta.token_id)
         run.unread.append((job.first_index + delta.choice, delta))
-        if delta.head or delta.finish_reason:
-            run.news.set()
-        else:
-            self.grown.add(run)
+        run.news.set()
         if delta.finish_reason:
             self._finish(job, delta.choice)
         if job.strikes:
