@@ -14,7 +14,7 @@ HELD_FROM = {"decode": ("running",), "prefill": ("prefill",)}
 
 def find_hang(member: Member, timeout: float) -> str | None:
     """Why the actor counts as hung, if it does."""
-    progress = member.heartbeat and member.heartbeat.progress
+    progress = member.heartbeat.progress if member.heartbeat else None
     member.stuck_seconds = member.stuck_seconds + 1 if progress == member.progress else 0
     member.progress = progress
     member.silent_seconds += 1
