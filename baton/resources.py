@@ -20,10 +20,6 @@ GPU_WORKER_THREADS = 4
 Resources = dict[str, float]  # by Ray's names
 
 
-def count_ranks(model: ModelSettings) -> int:
-    return (model.num_workers + model.num_prefill_workers) * model.tensor_parallel_size
-
-
 def local_cores() -> int:
     """The cores that this process may use, by its affinity mask and its cgroup's quota."""
     process = psutil.Process()
@@ -90,10 +86,10 @@ def divide(
     """Resolve `device: auto`, and give the ranks the most threads at which all still fit."""
     most = max((int(node.get("CPU", 0)) for node in nodes), default=0)
     if not joined:
-        most = local_cores() // sum(map(count_ranks, models))
+        most = local_cores() // sum(model.num_ranks for model in models)
     for share in range(max(1, most), 0, -1):
         assigned = [_resolve(model, has_gpu, share) for model in models]
-        ranks = [bundle(model, joined) for model in assigned for _ in range(count_ranks(model))]
+        ranks = [bundle(model, joined) for model in assigned for _ in range(model.num_ranks)]
         if not (lack := _shortage(ranks, nodes)):
             return assigned
     raise StartupError(f"Ray has too few resources: {lack}.")

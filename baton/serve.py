@@ -26,10 +26,7 @@ def main(argv: list[str]) -> int:
     from baton.ray_session import ray_session
 
     models, defaults = zip(*map(hub.resolve, config.models), strict=True)
-    actors = sum(
-        (m.num_workers + m.num_prefill_workers) * m.tensor_parallel_size + m.num_postprocess_workers
-        for m in models
-    )
+    actors = sum(model.num_ranks + model.num_postprocess_workers for model in models)
     with ray_session(config.server.ray_address, actors) as network:
         from baton.deployment import Deployment
 

@@ -109,6 +109,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     def names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
 
+    @property
+    def num_ranks(self) -> int:
+        """The worker processes of all replicas, prefill and decode."""
+        return (self.num_workers + self.num_prefill_workers) * self.tensor_parallel_size
+
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
     """The router and the Ray cluster behind it."""

@@ -80,10 +80,7 @@ def plan_cache(
     if size is None and settings.device == "cuda":
         size = room
     elif size is None:
-        ranks = (
-            settings.num_workers + settings.num_prefill_workers
-        ) * settings.tensor_parallel_size
-        share = room // ranks
+        share = room // settings.num_ranks
         size = min(share, max(min(share // 2, MODEST_CACHE), needed if fixed_length else 0))
     elif size > room:
         raise StartupError(

@@ -6,7 +6,6 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 from baton.config import load_config
 from baton.ray_session import split_address
-from baton.resources import count_ranks
 from tests.server import ROOT
 
 CONFIGS = ROOT / "configs"
@@ -22,7 +21,7 @@ RANKS = {
 @pytest.mark.parametrize("name", sorted({*RANKS, *(path.stem for path in CONFIGS.glob("*.yaml"))}))
 def test_an_example_loads_with_no_warning(name):
     config = load_config(["--config", str(CONFIGS / f"{name}.yaml")])
-    assert list(map(count_ranks, config.models)) == RANKS[name] and not config.warnings
+    assert [model.num_ranks for model in config.models] == RANKS[name] and not config.warnings
 
 
 def test_the_launcher_file_meets_the_schema_that_ray_ships():
@@ -36,7 +35,8 @@ def test_the_kuberay_file_has_pods_for_the_deployment_inside_it(tmp_path):
     config = load_config(["--config", str(tmp_path / "baton.yaml")])
     (group,), head = cluster["spec"]["workerGroupSpecs"], cluster["spec"]["headGroupSpec"]
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
-    assert group["replicas"] * int(limits["nvidia.com/gpu"]) == count_ranks(*config.models)
+    (model,) = config.models
+    assert group["replicas"] * int(limits["nvidia.com/gpu"]) == model.num_ranks
     assert split_address(config.server.ray_address) == ("127.0.0.1", 6379)
     assert service["spec"]["selector"] == head["template"]["metadata"]["labels"]
     assert service["spec"]["ports"][0]["port"] == config.server.port
