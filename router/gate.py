@@ -12,13 +12,14 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from protocol.settings import ServerSettings
+from router.contract.limits import REQUEST_ID_PATTERN
 from router.dialects import ROUTES
 from router.errors import ApiError, internal_error
 from router.exchange import Route, error_response
 from router.metrics import Metrics
 
 log = logging.getLogger("baton.requests")
-REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+REQUEST_ID = re.compile(REQUEST_ID_PATTERN)
 
 
 async def refuse(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:

@@ -11,7 +11,13 @@ from msgspec import Meta
 from router.contract import constraints, conversation
 from router.contract.constraints import guided
 from router.contract.field import Field, Served, Values, inert, into, refused
-from router.contract.limits import MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from router.contract.limits import (
+    MAX_BAD_WORDS,
+    MAX_CHOICES,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    REQUEST_ID_PATTERN,
+)
 from router.contract.tokens import logprob_count, read_logit_bias, token_ids
 
 Count = Annotated[int, Meta(ge=0)]
@@ -129,7 +135,7 @@ CHOICES = (
           "Keep only the prompt's last so many tokens. -1 is as many as fit."),
     Field("return_token_ids", bool, "Add the ids of the prompt and of the output."),
     Field("return_tokens_as_token_ids", bool, "Write tokens in logprobs as `token_id:7`."),
-    Field("request_id", Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$(?!\n)")],
+    Field("request_id", Annotated[str, Meta(pattern=rf"^{REQUEST_ID_PATTERN}$(?!\n)")],
           "The id of the answer, as the `x-request-id` header also sets it."),
     Field("best_of", Annotated[int, Meta(ge=1)], "Refused above `n`: candidates are not ranked.",
           status="refused"),
