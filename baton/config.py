@@ -21,8 +21,11 @@ from protocol.errors import StartupError, shown
 from protocol.settings import ModelSettings, ServerSettings
 
 KEYS = {key.name: key for kind in (ServerSettings, ModelSettings) for key in structs.fields(kind)}
+SERVER_KEYS = set(ServerSettings.__struct_fields__)
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "max_body_bytes"}
-SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kmgt])(i?b?)", re.IGNORECASE)
+POSITIVE = {*SIZES, "threads_per_worker"}  # msgspec cannot bound a value that may be None
+SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?b?)", re.IGNORECASE)
+FLAG = re.compile(r"^(?!-h$)--?[a-z][\w-]*")
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 DTYPES = {"half": "float16", "float": "float32"}
 
@@ -50,12 +53,10 @@ def load_config(argv: list[str]) -> Config:
     path = flags.pop("config", None)
     saved = _read_yaml(Path(path).expanduser()) if path else {}
     entries = saved.pop("models", None)
-    values = _typed(saved, f"{path}: ", faults, warnings) | _typed(flags, "", faults, warnings)
     key = os.environ.get("BATON_API_KEY") or os.environ.get("VLLM_API_KEY")
-    server: dict[str, Any] = {"api_key": (key,)} if key else {}
-    server |= {
-        name: values.pop(name) for name in ServerSettings.__struct_fields__ if name in values
-    }
+    values: dict[str, Any] = {"api_key": (key,)} if key else {}
+    values |= _typed(saved, f"{path}: ", faults, warnings) | _typed(flags, "", faults, warnings)
+    server = {name: values.pop(name) for name in SERVER_KEYS & values.keys()}
     overrides: list[dict[str, Any]] = [{}]
     if isinstance(entries, list) and entries and all(isinstance(e, dict) for e in entries):
         places = (f"{path}: models[{index}]: " for index in range(len(entries)))
@@ -67,10 +68,10 @@ def load_config(argv: list[str]) -> Config:
     elif entries is not None:
         faults.append(f"{path}: models: must be a list of entries such as `- model: NAME`")
     for entry in overrides:
-        for name in entry.keys() & ServerSettings.__struct_fields__:
+        for name in sorted(SERVER_KEYS & entry.keys()):
             faults.append(f"{name}: belongs to the server, not to an entry of models")
         if "model" not in values | entry and not faults:
-            faults.append("model: name one, as `baton serve MODEL` or as `model:` in the file")
+            faults.append("model: name one, as `baton serve MODEL [flags]` or in the file")
     if not faults:
         models = tuple(ModelSettings(**values | entry) for entry in overrides)
         config = Config(ServerSettings(**server), models, tuple(warnings))
@@ -90,26 +91,26 @@ def _parse_flags(argv: list[str]) -> dict[str, Any]:
     parser.add_argument("MODEL", nargs="?", default=None, help=about("model"))
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
     for key in [*KEYS, *HARMLESS, *HARMLESS_SWITCHES]:
-        short = [name for name, long in ALIASES.items() if long == key]
-        names = [
-            ("--" if len(name) > 2 else "-") + name.replace("_", "-") for name in (key, *short)
-        ]
         kind = _kind(key) if key in KEYS else None
         options: dict[str, Any] = {"help": about(key) if kind else argparse.SUPPRESS}
         if key in HARMLESS_SWITCHES or isinstance(kind, inspect.BoolType):
             options["action"] = argparse.BooleanOptionalAction
         elif isinstance(kind, inspect.VarTupleType):
             options |= {"nargs": "+", "action": "extend"}
-        parser.add_argument(*names, **options)
-    dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
-    known, rest = parser.parse_known_args(dashed)
+        parser.add_argument(_flag(key), **options)
+    spelt = [FLAG.sub(lambda flag: _flag(flag[0]), word) for word in argv]
+    known, rest = parser.parse_known_args(spelt)
     flags = vars(known)
-    unknown = [word.lstrip("-").partition("=")[0] for word in rest if re.match(r"--?[a-z]", word)]
+    unknown = [flag[0] for word in rest if (flag := FLAG.match(word))]
     if (model := flags.pop("MODEL")) and flags.setdefault("model", model) != model:
         rest.append(model)
     if rest and not unknown:
         raise StartupError(f"unexpected argument {shown(rest[0])}: serve takes one MODEL")
     return flags | dict.fromkeys(unknown, True)
+
+
+def _flag(key: str) -> str:
+    return "--" + _name(key).replace("_", "-")
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -119,7 +120,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             content = _plain(loader, node) if (node := loader.get_single_node()) else {}
     except yaml.reader.ReaderError as error:
         raise StartupError(f"{path} is not text in UTF-8 or UTF-16: {error}") from None
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold `key: value` lines; got {shown(content)}")
@@ -138,9 +139,9 @@ def _plain(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
         seen.add(name)
     loader.flatten_mapping(node)  # resolves `<<: *anchor`
     items = {_name(str(key.value)): value for key, value in node.value}
-    free_form = "default_chat_template_kwargs"  # its values keep YAML's own types
+    free_form = "default_chat_template_kwargs"  # its values keep YAML's types; a date is text
     return {
-        name: loader.construct_object(item, deep=True)
+        name: msgspec.to_builtins(loader.construct_object(item, deep=True))
         if name == free_form
         else _plain(loader, item)
         for name, item in items.items()
@@ -162,7 +163,7 @@ def _typed(
         elif key in LACKING:
             faults.append(f"{where}{key}: this vLLM setting is not supported: {LACKING[key]}")
         elif key not in KEYS:
-            near = difflib.get_close_matches(key.lower(), [*KEYS, "models"], 1, 0.5)
+            near = difflib.get_close_matches(key.lower(), {*KEYS, "models"} - {key}, 1, 0.5)
             hint = f"did you mean {near[0]}?" if near else "see `baton serve --help`"
             faults.append(f"{where}{shown(key)} is not a setting; {hint}")
         elif key == "api_key" and not value:  # an unset variable in a template, most likely
@@ -196,13 +197,17 @@ def _convert(key: str, value: Any) -> Any:
             value = _number(key, word)
         elif key == "dtype":
             value = DTYPES.get(word, word)
-    if isinstance(kind, inspect.VarTupleType) and len(value) == 1 and str(value[0]).startswith("["):
-        value = msgspec.json.decode(value[0])  # vLLM's flags take lists as JSON
+    match kind, value:
+        case inspect.VarTupleType(), [str(text)] if text.startswith("["):
+            value = msgspec.json.decode(text)  # vLLM's flags take lists as JSON
     try:
-        return msgspec.convert(value, KEYS[key].type, strict=False)
+        value = msgspec.convert(value, KEYS[key].type, strict=False)
     except msgspec.ValidationError as error:
         choices = re.search(r"Literal\[(.*?)\]", str(KEYS[key].type))
         raise ValueError(f"must be one of {choices[1]}" if choices else str(error)) from None
+    if key in POSITIVE and value < 1 and (key, value) != ("max_model_len", -1):
+        raise ValueError("must be at least 1")
+    return value
 
 
 def _number(key: str, word: str) -> float:
@@ -224,10 +229,6 @@ def _conflicts(config: Config) -> list[str]:
     for name in sorted({name for name in names if names.count(name) > 1}):
         faults.append(f"served_model_name: {name} is used twice")
     for model in config.models:
-        for key in SIZES - {"max_body_bytes"} | {"threads_per_worker"}:
-            value = getattr(model, key)
-            if value is not None and value < 1 and (key, value) != ("max_model_len", -1):
-                faults.append(f"{key}: must be at least 1; got {value}")
         if model.num_prefill_workers and not model.enable_prefix_caching:
             faults.append("num_prefill_workers: blocks arrive through the cache, which is off")
         if (model.backend, model.device) == ("cpu", "cuda"):

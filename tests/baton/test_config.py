@@ -59,7 +59,7 @@ def test_flags_override_the_file_and_entries_override_both(load):
     content = """
     max_num_seqs: 4
     spec_tokens: 1
-    default_chat_template_kwargs: {enable-thinking: false}
+    default_chat_template_kwargs: {enable-thinking: false, date_string: 2024-07-26}
     models:
       - &first {model: a, data-parallel-size: 2}
       - {<<: *first, model: b, max_num_seqs: 16, max_model_len: 8k}
@@ -71,7 +71,17 @@ def test_flags_override_the_file_and_entries_override_both(load):
     assert (first.max_num_seqs, second.max_num_seqs, second.max_model_len) == (8, 16, 8000)
     assert (second.num_workers, second.spec_tokens, second.tensor_parallel_size) == (2, 1, 2)
     assert not first.deterministic and config.server.api_key == ("x", "y")
-    assert first.default_chat_template_kwargs == {"enable-thinking": False}
+    assert first.default_chat_template_kwargs == {
+        "enable-thinking": False,
+        "date_string": "2024-07-26",
+    }
+
+
+@pytest.mark.parametrize("flag", ["-dp", "--dp", "--data_parallel_size", "-num-workers"])
+def test_every_spelling_of_a_flag_is_one_key(load, flag):
+    assert (
+        load("", "m", flag, "2") == load("", "m", f"{flag}=2") == load("model: m\nnum_workers: 2")
+    )
 
 
 def test_a_vllm_command_line_carries_over(load, monkeypatch):
@@ -98,6 +108,11 @@ def test_a_vllm_command_line_carries_over(load, monkeypatch):
         ("model: m\n\tport: 1", [], "line 2"),
         ("model: näme".encode("cp1252"), [], "not text in UTF-8"),
         ("model:m", [], "must hold `key: value` lines"),
+        ("model: m\nlogits_processors:\n  mine: Favour", [], "Expected `array`, got `object`"),
+        ("model: m\nserved_model_name: [[a]]", [], "Expected `str`, got `array`"),
+        ("model: m\ndefault_chat_template_kwargs: {day: 2024-26-07}", [], "month must be"),
+        (f"model: m\nmax_body_bytes: {'9' * 400}G", [], "max_body_bytes: must be a number"),
+        ("", ["--models", "m"], "did you mean model?"),
         ("", [], "name one"),
         ("models: [{model: a}, {model: a}]", [], "a is used twice"),
         ("models: [{model: a, port: 1}]", [], "belongs to the server"),
@@ -111,5 +126,5 @@ def test_a_fault_is_named(load, content, flags, words):
 
 
 def test_all_faults_come_at_once(load):
-    with pytest.raises(StartupError, match=r"(?s)port.*num_workers.*'colour'"):
-        load("model: m\nport: 70000\nnum_workers: 0\ncolour: red")
+    with pytest.raises(StartupError, match=r"(?s)port.*num_workers.*max_model_len.*'colour'"):
+        load("model: m\nport: 70000\nnum_workers: 0\nmax_model_len: 0\ncolour: red")
