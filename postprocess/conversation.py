@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from postprocess.formats import Formats
 from postprocess.templates import Template
@@ -53,13 +55,8 @@ class Abilities:
         self.text_with_reasoning = bool(self._try(exchange(one, content="a", reasoning="b"), tool))
 
     def _try(self, messages: list[Message], *tools: Tool) -> str:
-        variables = {
-            "messages": [_message(message) for message in messages],
-            "tools": [_tool(tool) for tool in tools] or None,
-            "add_generation_prompt": True,
-        }
         try:
-            return self._template.render(variables)
+            return self._template.render(_variables(messages, tools, True))
         except Exception:  # a template refuses by raising anything at all
             return ""
 
@@ -75,7 +72,7 @@ class Conversation:
         messages = list(chat.messages)
         if chat.continue_final_message:
             last = messages[-1]
-            messages[-1] = msgspec.structs.replace(last, content=f"{last.content}{_CONTINUE_HERE} ")
+            messages[-1] = replace(last, content=f"{last.content}{_CONTINUE_HERE} ")
         if not self.can.later_system:
             messages = _one_system_message(messages)
         if self.can.calls and formats.template_agrees:
@@ -90,11 +87,7 @@ class Conversation:
             nothing = {"type": "object", "properties": {}}
             tools = [Tool(t.name, t.description or "", t.parameters or nothing) for t in tools]
 
-        variables = variables | {
-            "messages": [_message(message) for message in messages],
-            "tools": [_tool(tool) for tool in tools] or None,
-            "add_generation_prompt": chat.add_generation_prompt,
-        }
+        variables = variables | _variables(messages, tools, chat.add_generation_prompt)
         text = self.template.render(variables)
         if not chat.continue_final_message:
             return text
@@ -110,7 +103,7 @@ class Conversation:
             messages = [_with_short_ids(message) for message in messages]
         if not self.can.text_with_reasoning:
             messages = [
-                msgspec.structs.replace(m, content="", reasoning=f"{m.reasoning}\n\n{m.content}")
+                replace(m, content="", reasoning=f"{m.reasoning}\n\n{m.content}")
                 if m.tool_calls and m.content and m.reasoning
                 else m
                 for m in messages
@@ -122,10 +115,7 @@ class Conversation:
     ) -> list[Message]:
         # After a schema that opens with `properties`, small models wrap their arguments in it.
         tools = [
-            msgspec.structs.replace(
-                t, parameters=t.parameters and {"type": "object"} | t.parameters
-            )
-            for t in tools
+            replace(t, parameters=t.parameters and {"type": "object"} | t.parameters) for t in tools
         ]
         guide = _TOOL_GUIDE.format(
             tools=json.dumps([_tool(tool) for tool in tools], ensure_ascii=False),
@@ -138,7 +128,7 @@ class Conversation:
             return [Message(role="system", content=guide), *messages]
         else:
             content = f"{guide}\n\n{first.content}"
-        return [msgspec.structs.replace(first, content=content), *messages[1:]]
+        return [replace(first, content=content), *messages[1:]]
 
 
 def _one_system_message(messages: list[Message]) -> list[Message]:
@@ -153,11 +143,9 @@ def _one_system_message(messages: list[Message]) -> list[Message]:
         else:
             joined.append(message)
             continue
-        joined[-1] = msgspec.structs.replace(kept, content=f"{before.content}\n\n{message.content}")
+        joined[-1] = replace(kept, content=f"{before.content}\n\n{message.content}")
     return [
-        msgspec.structs.replace(message, role="user")
-        if place and message.role == "system"
-        else message
+        replace(message, role="user") if place and message.role == "system" else message
         for place, message in enumerate(joined)
     ]
 
@@ -178,7 +166,7 @@ def _calls_as_text(messages: list[Message], formats: Formats) -> list[Message]:
             names = {call.id: call.name for call in message.tool_calls}
             calls = formats.tools.write((c.name, _arguments(c)) for c in message.tool_calls)
             content = f"{message.content}\n{calls}" if message.content else calls
-            plain.append(msgspec.structs.replace(message, content=content, tool_calls=()))
+            plain.append(replace(message, content=content, tool_calls=()))
         else:
             plain.append(message)
     return plain
@@ -193,9 +181,7 @@ def _one_call_per_turn(messages: list[Message]) -> list[Message]:
     def show(call: ToolCall) -> None:
         nonlocal turn
         waiting.remove(call)
-        series.append(
-            msgspec.structs.replace(turn or Message(role="assistant"), tool_calls=(call,))
-        )
+        series.append(replace(turn or Message(role="assistant"), tool_calls=(call,)))
         turn = None
 
     for message in [*messages, None]:
@@ -220,7 +206,15 @@ def _with_short_ids(message: Message) -> Message:
 
     calls = tuple(ToolCall(short(c.id), c.name, c.arguments) for c in message.tool_calls)
     result_id = short(message.tool_call_id or "") if message.role == "tool" else None
-    return msgspec.structs.replace(message, tool_calls=calls, tool_call_id=result_id)
+    return replace(message, tool_calls=calls, tool_call_id=result_id)
+
+
+def _variables(messages: list[Message], tools: Sequence[Tool], add_generation_prompt: bool) -> Json:
+    return {
+        "messages": [_message(message) for message in messages],
+        "tools": [_tool(tool) for tool in tools] or None,
+        "add_generation_prompt": add_generation_prompt,
+    }
 
 
 def _message(message: Message) -> Json:

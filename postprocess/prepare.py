@@ -1,7 +1,6 @@
 """Makes token ids and a plan of a request's text, finding every problem with it on the way."""
 
 import re
-from collections import Counter
 from typing import Any, Literal
 
 import msgspec
@@ -140,8 +139,6 @@ class _Preparation:
                 "or use /v1/completions",
             )
             return []
-        if chat.continue_final_message and chat.add_generation_prompt:
-            self.refuse("continue_final_message", "needs `add_generation_prompt` to be false")
         variables = self.template_variables(chat, conversation.template.variables)
         try:
             return [conversation.render(chat, model.formats, variables)]
@@ -163,15 +160,12 @@ class _Preparation:
         return variables
 
     def callable_tools(self, chat: Chat) -> list[Tool]:
-        for name, count in Counter(tool.name for tool in chat.tools).items():
-            if count > 1:
-                self.refuse("tools", f"{count} are named {shown(name)}")
+        for name in (tool.name for tool in chat.tools):
             if not _TOOL_NAME.fullmatch(name):
                 self.refuse("tools", f"a name takes letters, digits and _-.:/, not {shown(name)}")
         tools = [tool for tool in chat.tools if chat.named_tool in (None, tool.name)]
         if chat.tool_choice == "required" and not tools:
-            wanted = shown(chat.named_tool) if chat.named_tool else "a call"
-            self.refuse("tool_choice", f"asks for {wanted}, but `tools` has no such function")
+            self.refuse("tool_choice", "requires a call, and leaves no function to call")
         return [] if chat.tool_choice == "none" else tools
 
     def reasoning_state(self, model: ModelText) -> Literal["no", "maybe", "open"]:

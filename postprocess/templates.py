@@ -81,7 +81,7 @@ class Template:
         self.source = source
         names = _JINJA.parse(source).find_all(nodes.Name)
         self.variables = {name.name for name in names if name.ctx == "load"}
-        self._defaults = {"tools": None, "documents": None} | defaults
+        self._defaults = {"documents": None} | defaults
 
     def render(self, variables: dict[str, Any]) -> str:
         deadline = time.monotonic() + RENDER_SECONDS
@@ -123,7 +123,10 @@ def _chosen_template(setting: str, named: dict[str, str]) -> str:
     if setting in named:
         return named[setting]
     if os.path.isfile(setting):  # unlike pathlib, this takes a text too long for a file's name
-        return Path(setting).read_text("utf-8-sig")
+        try:
+            return Path(setting).read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"Cannot read {setting} as a template in UTF-8: {error}") from error
     if "{{" not in setting and "{%" not in setting:
         raise StartupError(
             f"`chat_template` is {shown(setting)}, which is no file, no Jinja text, "

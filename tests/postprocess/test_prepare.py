@@ -133,9 +133,7 @@ def test_without_a_tokenizer_all_text_is_refused():
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"continue_final_message": True}, "continue_final_message"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
-        ({"tools": TOOLS + TOOLS[:1]}, "tools"),
         ({"tools": (Tool('a "b"'),)}, "tools"),
         ({"tools": TOOLS, "tool_choice": "required", "named_tool": "other"}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),

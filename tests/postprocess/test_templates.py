@@ -165,6 +165,12 @@ def test_a_bad_setting_stops_the_start(tmp_path, settings, message):
         load(write_text_files(tmp_path), **settings)
 
 
+def test_a_template_file_in_another_encoding_stops_the_start(tmp_path):
+    (file := tmp_path / "mine.jinja").write_text("{{ 'é' }}", "cp1252")
+    with pytest.raises(StartupError, match=r"mine\.jinja as a template in UTF-8"):
+        load(write_text_files(tmp_path), chat_template=str(file))
+
+
 @pytest.mark.parametrize("name", ["plain", "unknown_calls"])
 def test_tools_and_history_are_written_out_where_the_template_cannot(family, name):
     text = text_of(family(name), *HISTORY, tools=TOOLS)
