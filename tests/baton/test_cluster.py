@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -52,7 +53,11 @@ class Host:
         """The tracer lives as long as the node, so it must not hold our pipes."""
         trace = "strace -D -f --seccomp-bpf -qq -yy -e trace=connect -A -o trace"
         node = f"{role} {HEAD} --num-cpus 2 --num-gpus 2"
-        script = f'cd "$1" && {trace} "$0" {node} >log 2>&1 || {{ cat log; exit 1; }}'
+        # Ray looks up the host's name, and would ask DNS. `ip netns exec` keeps a mount private.
+        names = f"127.0.0.1 localhost\n{self.address} {socket.gethostname()}\n"
+        (self.folder / "hosts").write_text(names)
+        enter = 'cd "$1" && mount --bind hosts /etc/hosts'
+        script = f'{enter} && {trace} "$0" {node} >log 2>&1 || {{ cat log; exit 1; }}'
         self.run("sh", "-c", script, ROOT / "scripts/cluster", self.folder)
 
     def processes(self):
