@@ -5,7 +5,6 @@ import codecs
 import contextlib
 import json
 import math
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
-from baton.remote import Remote, RemoteError, add_options, printable
+from baton.remote import Remote, RemoteError, add_options, curl_command, printable
 
 PATH = "/v1/chat/completions"
 SAMPLING = {"temperature": float, "top_p": float, "top_k": int, "max_tokens": int, "seed": int}
@@ -98,16 +97,14 @@ class Chat:
         """Whether to go on."""
         if line == "/reset":
             self._turns.clear()
+        elif line == "/curl" and self._last:
+            command = curl_command(self.remote.url + PATH, self._last, bool(self.remote.key))
+            self._say(command + "\n")
         elif line == "/curl":
-            self._say(self._curl() + "\n") if self._last else self.note("Ask something first.")
+            self.note("Ask something first.")
         elif line and line != "/quit":
             self.ask(line)
         return line != "/quit"
-
-    def _curl(self) -> str:
-        key = ' -H "Authorization: Bearer $BATON_API_KEY"' if self.remote.key else ""
-        words = [self.remote.url + PATH, "-H", "Content-Type: application/json"]
-        return f"curl{key} {shlex.join([*words, '-d', json.dumps(self._last)])}"
 
     def ask(self, text: str) -> None:
         """A turn that fails is left out of the conversation."""

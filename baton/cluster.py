@@ -15,8 +15,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from baton.head import cluster_nodes, route_to, split_address
 from baton.node import Node, state_folder, use_token
-from baton.ray_session import cluster_nodes, quiet_environment, route_to, split_address
+from baton.ray_session import quiet_environment
 from protocol.errors import StartupError
 
 START_SECONDS, STOP_SECONDS = 120, 5

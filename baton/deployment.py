@@ -15,8 +15,8 @@ import uvicorn
 
 from baton import __version__, banner, hub, resources
 from baton.config import Config, load_config
-from baton.replica import in_thread
-from baton.supervisor import POOL_SIZES, Supervisor, first
+from baton.supervisor import POOL_SIZES, Supervisor
+from baton.tasks import first, in_thread
 from protocol.errors import StartupError
 from protocol.messages import Network
 from protocol.settings import ModelSettings

@@ -3,9 +3,7 @@
 import contextlib
 import logging
 import os
-import re
 import secrets
-import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,13 +13,12 @@ import psutil
 import zmq
 
 from baton import reaper
-from baton.node import Node, use_token
-from protocol.errors import StartupError, shown
+from baton.head import cluster_nodes, split_address
+from baton.node import Node
+from protocol.errors import StartupError
 from protocol.messages import Network
 
 OBJECT_STORE_BYTES = 2**30  # only KV blocks in transit live there, and pages are used on demand
-RAY_PORT = 6379
-CONNECT_SECONDS = 5
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -103,57 +100,3 @@ def _joining(address: str) -> dict[str, Any]:
         f"this machine is no node of the cluster at {address}. Run `baton cluster join {address}` "
         "first, with `--num-cpus 0` to keep workers off it."
     )
-
-
-def split_address(address: str) -> tuple[str, int]:
-    parts = re.fullmatch(r"((?:[\w-]{1,63}\.?)++)(?::(\d{1,5}))?", address, re.ASCII)
-    if not parts or not 0 < (port := int(parts[2] or RAY_PORT)) < 2**16:
-        raise StartupError(f"a Ray address is HOST or HOST:PORT; got {shown(address)}")
-    return parts[1], port
-
-
-def route_to(address: str) -> str:
-    """The IP address from which this machine reaches a head."""
-    try:
-        with socket.socket() as trial:
-            trial.settimeout(CONNECT_SECONDS)
-            trial.connect(split_address(address))
-            return trial.getsockname()[0]
-    except OSError as error:
-        raise StartupError(
-            f"no Ray head answers at {address} ({error.strerror or error}). "
-            "`baton cluster head` starts one."
-        ) from None
-
-
-def cluster_nodes(address: str) -> list[Any]:
-    """Ray's record of each node, the head first. Ray itself retries a wrong address for minutes."""
-    route_to(address)
-    token = use_token() if os.environ.get("RAY_AUTH_MODE") != "disabled" else "RAY_AUTH_MODE"
-    os.environ.setdefault("RAY_py_gcs_connect_timeout_s", str(CONNECT_SECONDS))
-    from ray._raylet import GcsClient  # type: ignore[attr-defined]
-    from ray.exceptions import AuthenticationError, RayError
-
-    try:
-        with _silenced():
-            nodes = GcsClient(address).get_all_node_info(timeout=CONNECT_SECONDS).values()
-    except AuthenticationError:
-        raise StartupError(
-            f"the cluster at {address} refuses the token in {token}. Use the head's."
-        ) from None
-    except RayError:
-        raise StartupError(f"what listens at {address} does not answer as a Ray head.") from None
-    return sorted(nodes, key=lambda info: (not info.is_head_node, info.node_manager_address))
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """Until Ray has started, its C++ logs go to our stderr, whatever the log level."""
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)

@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,6 +20,13 @@ CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 def printable(text: str) -> str:
     return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def curl_command(url: str, body: dict[str, Any], needs_key: bool) -> str:
+    """For a shell, which puts in the key."""
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else ""
+    words = [url, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    return f"curl {shlex.join(words)}{key}"
 
 
 class RemoteError(StartupError):

@@ -1,9 +1,5 @@
 """The actors that fill one place in a pool: placed, called and ended together."""
 
-import asyncio
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -14,25 +10,11 @@ from ray.util.scheduling_strategies import (
 )
 
 from baton.resources import preferred_node
+from baton.tasks import in_thread
 from postprocess.actor import Postprocess
 from workers.actor import Worker, actor_name
 
 CONCURRENCY = 8  # `run` never returns; metadata calls and arriving blocks need threads beside it
-
-
-async def in_thread(function: Callable[..., Any], *arguments: Any) -> Any:
-    """As `asyncio.to_thread`, but work that never ends does not hold up the exit."""
-    result: Future[Any] = Future()
-    result.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            result.set_result(function(*arguments))
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(result)
 
 
 def _near(node: str | None) -> Any:

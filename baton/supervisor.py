@@ -5,14 +5,13 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Awaitable, Iterable
-from typing import Any
 
 import ray
 from msgspec import structs
 
 from baton.replica import LocalReplica, RayReplica, Replica
 from baton.resources import bundle
+from baton.tasks import first
 from protocol.errors import StartupError
 from protocol.messages import Launch, Rank, TextInfo, Vocabulary, WorkerInfo
 from protocol.settings import ModelSettings
@@ -28,18 +27,6 @@ POOL_SIZES: dict[Role, str] = {
 FIRST_DELAY, LAST_DELAY = 0.25, 30.0  # seconds before a restart; it doubles from one to the other
 HEALTHY_SECONDS = 20  # an actor that lived so long starts the delays afresh
 _actor_numbers = itertools.count(1)
-
-
-async def first(work: Iterable[Awaitable[Any]]) -> None:
-    """Wait until one of these ends, and end the others."""
-    tasks = [asyncio.ensure_future(item) for item in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if errors := [error for task in done if (error := task.exception())]:
-            raise errors[0]
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 class Supervisor:

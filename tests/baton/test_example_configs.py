@@ -5,7 +5,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from baton.config import load_config
-from baton.ray_session import split_address
+from baton.head import split_address
 from tests.server import ROOT
 
 CONFIGS = ROOT / "configs"
