@@ -12,7 +12,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import FileResponse, HTMLResponse
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from protocol.errors import shown
 from protocol.settings import ServerSettings
@@ -54,7 +54,13 @@ def create_app(
         app.add_middleware(
             CORSMiddleware, server.allowed_origins, ["GET", "POST"], ["*"], expose_headers=EXPOSED
         )
-    return app
+
+    async def outermost(scope: Scope, receive: Receive, send: Send) -> None:
+        """Each layer wraps `send` to watch for the headers. Tokens need pass none of them."""
+        scope["state"]["bare_send"] = send
+        await app(scope, receive, send)
+
+    return outermost
 
 
 def _add_post(app: FastAPI, route: type[Route], pools: dict[str, Pool], limit: int) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, ClassVar
 from urllib.parse import quote
 
@@ -89,6 +89,7 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.state, self._send = scope["state"], send
+        self._bare_send: Send = self.state["bare_send"]
         self.logged = self.state["logged"]  # for the log line; never the client's text
         try:
             if (data := await self._read_body(scope, receive)) is None:
@@ -143,13 +144,16 @@ class Exchange(Response):
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
 
-    async def send_bytes(self, data: bytes, more: bool = True) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+    def send_part(self, data: bytes) -> Awaitable[None]:
+        return self._bare_send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def send_last(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data})
 
     async def send_json(self, content: Any) -> None:
         data = msgspec.json.encode(content)
         await self.send_headers("application/json", len(data))
-        await self.send_bytes(data, more=False)
+        await self.send_last(data)
 
     def _name_ignored(self) -> str:
         """Keys are the client's text, so they are percent-encoded and cut short."""

@@ -49,10 +49,10 @@ class BlockDialect(Dialect):
     def answer(self) -> Json:
         """The answer so far."""
 
-    def write(self, events: Iterable[Json]) -> Iterable[bytes]:
-        return [event(content, content["type"]) for content in events]
+    def write(self, events: Iterable[Json]) -> bytes:
+        return b"".join(event(content, content["type"]) for content in events)
 
-    def events(self, index: int, delta: Delta) -> Iterable[bytes]:
+    def events(self, index: int, delta: Delta) -> bytes:
         return self.write(self._add(delta))
 
     def whole(self, choices: list[list[Delta]]) -> Json:

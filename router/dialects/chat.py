@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from protocol.messages import Candidate, Delta, Head
 from router.contract import conversation, fields
@@ -53,10 +53,10 @@ class ChatCompletions(ChunkDialect):
     # fmt: on
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def opening(self) -> Iterable[bytes]:
+    def opening(self) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-        for index in range(self.params.n):
-            yield event(self.chunk([{"index": index, **role, "finish_reason": None}]))
+        choices = ({"index": i, **role, "finish_reason": None} for i in range(self.params.n))
+        return b"".join(event(self.chunk([choice])) for choice in choices)
 
     def prompt_keys(self, head: Head) -> Json:
         return self.about_prompt(0, head)

@@ -1,21 +1,30 @@
 """What chat and completions share: an envelope of choices, the usage, and `[DONE]`."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
+
+from msgspec import structs
+from msgspec.json import encode
 
 from protocol.messages import Candidate, Delta, Head
 from router.dialects.dialect import Dialect, event
 from router.errors import ApiError
+from router.exchange import Exchange
 
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
+MARK = "<text>"
 
 
 class ChunkDialect(Dialect):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__(exchange)
+        self._frames: dict[int, list[bytes]] = {}  # by choice: the bytes before and after its text
 
     @abstractmethod
     def content(self, index: int, deltas: Sequence[Delta]) -> Json:
@@ -25,17 +34,28 @@ class ChunkDialect(Dialect):
         """The envelope's keys that describe the prompt."""
         return {}
 
-    def events(self, index: int, delta: Delta) -> Iterable[bytes]:
+    def events(self, index: int, delta: Delta) -> bytes:
+        """Most chunks of a choice differ only in their text, so the rest is encoded once."""
+        if delta.head or delta.finish_reason or delta.logprob or delta.reasoning or delta.calls:
+            return self._event(index, delta)
+        if not (frame := self._frames.get(index)):
+            if self.wants_ids or self.options.continuous_usage_stats:
+                return self._event(index, delta)
+            marked = self._event(index, structs.replace(delta, text=MARK))
+            frame = self._frames[index] = marked.rsplit(encode(MARK), 1)
+        return encode(delta.text).join(frame)
+
+    def _event(self, index: int, delta: Delta) -> bytes:
         chunk = self.chunk([self._choice(index, (delta,))])
-        return (event(chunk | self.prompt_keys(delta.head) if delta.head and not index else chunk),)
+        return event(chunk | self.prompt_keys(delta.head) if delta.head and not index else chunk)
 
-    def closing(self) -> Iterable[bytes]:
+    def closing(self) -> bytes:
         if self.options.include_usage:
-            yield event(self.chunk([]) | {"usage": self._usage()})
-        yield DONE
+            return event(self.chunk([]) | {"usage": self._usage()}) + DONE
+        return DONE
 
-    def failure(self, error: ApiError) -> Iterable[bytes]:
-        return event(error.body()), DONE
+    def failure(self, error: ApiError) -> bytes:
+        return event(error.body()) + DONE
 
     def whole(self, choices: list[list[Delta]]) -> Json:
         answer = self.chunk([self._choice(index, deltas) for index, deltas in enumerate(choices)])

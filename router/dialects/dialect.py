@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import msgspec
@@ -27,18 +26,18 @@ class Dialect(Route):
     run: Run
     completion_tokens = reasoning_tokens = 0  # so far, over all choices
 
-    def opening(self) -> Iterable[bytes]:
-        return ()
+    def opening(self) -> bytes:
+        return b""
 
     @abstractmethod
-    def events(self, index: int, delta: Delta) -> Iterable[bytes]:
+    def events(self, index: int, delta: Delta) -> bytes:
         """What the stream says for one delta of choice `index`."""
 
     @abstractmethod
-    def closing(self) -> Iterable[bytes]: ...
+    def closing(self) -> bytes: ...
 
     @abstractmethod
-    def failure(self, error: ApiError) -> Iterable[bytes]:
+    def failure(self, error: ApiError) -> bytes:
         """The end of a stream that fails after its headers."""
 
     @abstractmethod
@@ -74,24 +73,16 @@ class Dialect(Route):
                 if positions := self.run.resumed_at[:8]:
                     exchange.logged["resumed_at"] = ",".join(map(str, positions))
 
-    async def _batches(self) -> AsyncIterator[list[tuple[int, Delta]]]:
-        while True:
-            await self.run.news.wait()
-            yield self.pool.read(self.run)
-            if not self.run.unread:
-                if not self.run.unfinished:
-                    return
-                if self.run.error:
-                    raise self.run.error
-
     def _count(self, delta: Delta) -> None:
         self.completion_tokens += delta.token_id is not None
         self.reasoning_tokens += delta.is_reasoning
 
     async def _collect(self) -> None:
-        choices: list[list[Delta]] = [[] for _ in range(len(self.run.jobs) * self.params.n)]
-        async for batch in self._batches():
-            for index, delta in batch:
+        run, read = self.run, self.pool.relay.read
+        choices: list[list[Delta]] = [[] for _ in range(len(run.jobs) * self.params.n)]
+        while run.unfinished or run.unread:
+            await run.news()
+            for index, delta in read(run):
                 self._count(delta)
                 choices[index].append(delta)
         if self.params.logprobs is None and self.params.prompt_logprobs is None:
@@ -100,23 +91,24 @@ class Dialect(Route):
             await self.exchange.send_json(await asyncio.to_thread(self.whole, choices))
 
     async def _stream(self) -> None:
-        send, sent_at = self.exchange.send_bytes, time.monotonic()
+        run, read, send = self.run, self.pool.relay.read, self.exchange.send_part
         await self.exchange.send_headers("text/event-stream; charset=utf-8")
-        if opening := b"".join(self.opening()):
-            await send(opening)
+        await send(self.opening())
+        sent_at = time.monotonic()
         try:
-            async for batch in self._batches():  # an empty one comes every second of silence
-                parts: list[bytes] = []
-                for index, delta in batch:
+            while run.unfinished or run.unread:
+                await run.news()  # also once a second, with none
+                parts = []
+                for index, delta in read(run):
                     self._count(delta)
-                    parts += self.events(index, delta)
-                now = time.monotonic()
-                if parts or now - sent_at >= KEEP_ALIVE_SECONDS:
-                    await send(b"".join(parts) or b": keep-alive\n\n")
+                    parts.append(self.events(index, delta))
+                data, now = b"".join(parts), time.monotonic()
+                if data or now - sent_at >= KEEP_ALIVE_SECONDS:
+                    await send(data or b": keep-alive\n\n")
                     sent_at = now
             last = self.closing()
         except Exception as cause:
             error = cause if isinstance(cause, ApiError) else internal_error(self.request_id)
             self.exchange.state["failure"] = error.status
             last = self.failure(error)
-        await send(b"".join(last), more=False)
+        await self.exchange.send_last(last)

@@ -1,7 +1,7 @@
 """Anthropic's `/v1/messages` and `/v1/messages/count_tokens`: content blocks, events and errors."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import structs
@@ -61,10 +61,10 @@ class Messages(AnthropicRoute, BlockDialect):
     example = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
     fields = FIELDS
 
-    def events(self, index: int, delta: Delta) -> Iterator[bytes]:
-        if delta.head:  # not sooner: the usage splits the prompt by what the cache held
-            yield from self.write([{"type": "message_start", "message": self.answer()}])
-        yield from super().events(index, delta)
+    def events(self, index: int, delta: Delta) -> bytes:
+        # The message starts no sooner, since its usage splits the prompt by what the cache held.
+        start = [{"type": "message_start", "message": self.answer()}] if delta.head else []
+        return self.write(start) + super().events(index, delta)
 
     def opened(self, block: Block) -> Iterator[Json]:
         content = self._content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
@@ -79,11 +79,11 @@ class Messages(AnthropicRoute, BlockDialect):
             yield _delta(block, {"type": "signature_delta", "signature": SIGNATURE})
         yield {"type": "content_block_stop", "index": block.index}
 
-    def closing(self) -> Iterable[bytes]:
+    def closing(self) -> bytes:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         return self.write([last, {"type": "message_stop"}])
 
-    def failure(self, error: ApiError) -> Iterable[bytes]:
+    def failure(self, error: ApiError) -> bytes:
         return self.write([self.error_body(error)])
 
     def answer(self) -> Json:

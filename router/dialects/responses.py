@@ -52,10 +52,10 @@ class Responses(BlockDialect):
                 checked.add(Problem("tool_choice", str(fault)))
         return await super().prepare(count_only)
 
-    def write(self, events: Iterable[Json]) -> Iterable[bytes]:
+    def write(self, events: Iterable[Json]) -> bytes:
         return super().write(each | {"sequence_number": next(self._numbers)} for each in events)
 
-    def opening(self) -> Iterable[bytes]:
+    def opening(self) -> bytes:
         kinds = ("response.created", "response.in_progress")
         return self.write({"type": kind, "response": self.answer()} for kind in kinds)
 
@@ -97,11 +97,11 @@ class Responses(BlockDialect):
         item["status"] = "incomplete" if self.finish_reason == "length" else "completed"
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
-    def closing(self) -> Iterable[bytes]:
+    def closing(self) -> bytes:
         answer = self.answer()
         return self.write([{"type": f"response.{answer['status']}", "response": answer}])
 
-    def failure(self, error: ApiError) -> Iterable[bytes]:
+    def failure(self, error: ApiError) -> bytes:
         """Agents read `response.failed`; the SDK raises only for an event with an `error` key."""
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         cause = {"code": code, "message": error.message}

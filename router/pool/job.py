@@ -7,6 +7,7 @@ from typing import Literal
 from protocol.messages import Attempt, Delta, Prepared
 from protocol.request import Params
 from router.errors import ApiError
+from router.metrics import EngineMetrics
 from router.pool.member import Member, Role
 
 
@@ -22,12 +23,24 @@ class Run:
         self.unfinished = len(self.jobs) * params.n
         self.unread: list[tuple[int, Delta]] = []  # each with its choice's index in the answer
         self.error: ApiError | None = None
-        self.news = asyncio.Event()
         self.fingerprint = ""
         self.resumed_at: list[int] = []  # the output position at each hand-over, for the log
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] | None = None  # an `Event` costs too much for each token
+
+    def news(self) -> asyncio.Future[None]:
+        """Done when there is something to read, or at the next `wake`."""
+        self._news = news = self._loop.create_future()
+        if self.unread or self.error:
+            news.set_result(None)
+        return news
+
+    def wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job:
     """One prompt's choices."""
 
@@ -38,6 +51,7 @@ class Job:
     stage: Literal["waiting", "opening", "prefill", "running", "parked", "done"] = "waiting"
     attempt: int = 0
     members: dict[Role, Member] = field(default_factory=dict)
+    metrics: EngineMetrics = field(init=False)  # of this attempt's worker
     hashes: list[bytes] = field(default_factory=list)
     fingerprint: str | None = None  # of the worker that began the answer
     cached_tokens: int | None = None

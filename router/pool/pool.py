@@ -160,15 +160,6 @@ class Pool:
             self.relay.dispatch()
             run.jobs.clear()  # no cycle is left for the collector
 
-    def read(self, run: Run) -> list[tuple[int, messages.Delta]]:
-        """The deltas since the last read. Jobs that were parked for a slow client go on."""
-        if not run.error:
-            run.news.clear()
-        unread, run.unread = run.unread, []
-        if parked := [job for job in run.jobs if job.stage == "parked"]:
-            self.relay.submit(parked)
-        return unread
-
     def shut(self, reason: str) -> None:
         self.closed = reason
         self._changed.set()
@@ -207,7 +198,8 @@ class Pool:
             if isinstance(message, messages.Loading):
                 member.loaded = message.fraction
             else:
-                self.metrics.count_load(member, message.load)
+                if message.load:
+                    self.metrics.of(member).count_load(member.load, message.load)
                 member.hear(message)
 
     async def _watch(self) -> None:
@@ -225,7 +217,7 @@ class Pool:
                 self._expire_waiting()
             self._changed.set()
             for run in self.runs:  # so that a silent stream can say that it is alive
-                run.news.set()
+                run.wake()
             await asyncio.sleep(1)
 
     def _expire_waiting(self) -> None:

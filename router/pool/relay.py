@@ -33,7 +33,16 @@ class Relay:
         for job in run.jobs:
             self._retract(job)
             job.stage = "done"
-        run.news.set()
+        run.wake()
+
+    def read(self, run: Run) -> list[tuple[int, Delta]]:
+        """The deltas since the last read, then any error. Jobs parked for a slow client go on."""
+        if run.error and not run.unread:
+            raise run.error
+        unread, run.unread = run.unread, []
+        if len(unread) > MAX_UNREAD:
+            self.submit([job for job in run.jobs if job.stage == "parked"])
+        return unread
 
     def dispatch(self) -> None:
         """Start what can start. A suspect goes first, to an actor that has nothing else."""
@@ -55,6 +64,7 @@ class Relay:
         job.attempt, job.stage = next(self._numbers), "opening"
         job.fruitful, job.waited_seconds = False, 0
         job.members = {"decode": worker, "postprocess": postprocess}
+        job.metrics = self._metrics.of(worker)
         self.attempts[job.attempt] = job
         worker.take(job)
         postprocess.take(job)
@@ -113,12 +123,12 @@ class Relay:
             return self.hand_over(job, "gap")
         if delta.head and job.cached_tokens is None:
             job.cached_tokens = delta.head.cached_tokens
-        self._metrics.count(job, delta, now)
+        job.metrics.count(job, delta, now)
         job.fruitful = True
         if delta.token_id is not None:
             tokens.append(delta.token_id)
         run.unread.append((job.first_index + delta.choice, delta))
-        run.news.set()
+        run.wake()
         if delta.finish_reason:
             self._finish(job, delta.choice)
         if job.strikes:
