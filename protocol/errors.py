@@ -1,6 +1,8 @@
 """The two ways to say no: to an operator at start-up, and to a client about a request."""
 
 import reprlib
+from itertools import islice
+from typing import Any
 
 from msgspec import Struct
 
@@ -16,7 +18,13 @@ class Problem(Struct, frozen=True):
     message: str
 
 
-_SHORT = reprlib.Repr()
+class _Short(reprlib.Repr):
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        """The library would sort all the keys, and there may be a million."""
+        return super().repr_dict(dict(islice(x.items(), self.maxdict + 1)), level)
+
+
+_SHORT = _Short()
 _SHORT.maxstring = _SHORT.maxother = 60
 _SHORT.maxlevel = 3
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import FileResponse, HTMLResponse
+from starlette import routing
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -18,8 +20,9 @@ from protocol.errors import shown
 from protocol.settings import ServerSettings
 from router import reference
 from router.dialects import ROUTES
+from router.dialects.route import Route, find_pool
 from router.errors import ApiError
-from router.exchange import Exchange, Route, find_pool
+from router.exchange import Exchange
 from router.gate import Gate
 from router.metrics import Metrics
 from router.pool.pool import Pool
@@ -37,7 +40,8 @@ def create_app(
     app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
     by_name = {name: pool for pool in pools for name in pool.settings.names}
     for route in ROUTES:
-        _add_post(app, route, by_name, server.max_body_bytes)
+        endpoint = Endpoint(route, by_name, server.max_body_bytes)
+        app.router.routes.append(routing.Route(route.path, endpoint, methods=["POST"]))
     _add_models(app, by_name)
     _add_operations(app, pools, metrics, version)
     _add_pages(app, version)
@@ -63,10 +67,18 @@ def create_app(
     return outermost
 
 
-def _add_post(app: FastAPI, route: type[Route], pools: dict[str, Pool], limit: int) -> None:
-    @app.post(route.path, summary=route.summary, operation_id=route.__name__)
-    async def endpoint() -> Response:
-        return Exchange(route, pools, limit)
+@dataclass
+class Endpoint:
+    """A POST route as plain ASGI, since FastAPI has no part in its body or its answer."""
+
+    route: type[Route]
+    pools: dict[str, Pool]
+    max_body_bytes: int
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange: Exchange = scope["state"]["exchange"]
+        request = await self.route.read(exchange, self.pools, self.max_body_bytes)
+        await exchange.while_connected(request.respond())
 
 
 def _add_models(app: FastAPI, pools: dict[str, Pool]) -> None:
@@ -122,16 +134,10 @@ def _add_pages(app: FastAPI, version: str) -> None:
 
     @cache
     def openapi() -> dict[str, Any]:
-        """FastAPI never sees the bodies, so their schemas come from the field table."""
         document = get_openapi(title="Baton", version=version, routes=app.routes)
-        bodies, components = reference.request_schemas()
+        paths, components = reference.openapi()
+        document["paths"] = paths | document["paths"]
         document.setdefault("components", {}).setdefault("schemas", {}).update(components)
-        for route in ROUTES:
-            operation = document["paths"][route.path]["post"]
-            content = {"schema": bodies[route.path], "example": route.example}
-            operation["requestBody"] = {"required": True, "content": {"application/json": content}}
-            operation["responses"]["200"]["content"]["text/event-stream"] = {}
-            operation["responses"]["default"] = {"description": "An error that names its cause."}
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]

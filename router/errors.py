@@ -34,7 +34,9 @@ class ApiError(Exception):
         return {"error": error | {"details": self.details} if self.details else error}
 
 
-def internal_error(request_id: str) -> ApiError:
-    """Log the exception that is being handled. The client learns only where to look."""
-    logging.getLogger("baton").exception("Request %s failed.", request_id)
+def as_api_error(cause: Exception, request_id: str) -> ApiError:
+    """Any other exception is logged, and the client learns only where to look."""
+    if isinstance(cause, ApiError):
+        return cause
+    logging.getLogger("baton").error("Request %s failed.", request_id, exc_info=cause)
     return ApiError(500, f"Internal error: see request {request_id} in the server's log.")

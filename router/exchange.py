@@ -1,167 +1,94 @@
-"""One POST, from its body to the last byte of its answer. A disconnect cancels it at any point."""
+"""One HTTP request on ASGI's terms: its id, its body, its answer, and what is logged of it."""
 
 import asyncio
-import logging
+import re
+import secrets
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Mapping
-from typing import Any, ClassVar
-from urllib.parse import quote
+from collections.abc import Awaitable, Coroutine
+from typing import Any
 
 import msgspec
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
 
-from protocol.errors import Problem, shown
-from protocol.messages import Prepare, Prepared
-from router.contract.field import Field, Served, Values
-from router.contract.validation import Checked, check_logprob_volume, decode_body, validate
+from router.contract.limits import REQUEST_ID_PATTERN
 from router.errors import ApiError
-from router.pool.pool import Pool
 
-log = logging.getLogger("baton")
-LARGE_BODY = 2**16  # bytes; such a body is checked on a thread, so that streams go on
-MAX_IGNORED_NAMES, MAX_LOGGED_NAMES = 32, 1000
-_logged: set[str] = set()
+REQUEST_ID = re.compile(REQUEST_ID_PATTERN)
+CLIENT_LEFT = 499  # a status for the log alone
 
 
-class Route(ABC):
-    """A POST route: its rows of the field table, and what it does with a checked request."""
+class Exchange:
+    """POST routes read and write through this, for the sake of disconnects and speed."""
 
-    path: ClassVar[str]
-    summary: ClassVar[str]
-    fields: ClassVar[tuple[Field, ...]]
-    example: ClassVar[dict[str, Any]]
-    defaults: ClassVar[Values] = {}
-
-    def __init__(self, exchange: "Exchange") -> None:
-        self.exchange, self.pool, self.checked = exchange, exchange.pool, exchange.checked
-
-    @staticmethod
-    def error_body(error: ApiError) -> dict[str, Any]:
-        return error.body()
-
-    @abstractmethod
-    async def respond(self) -> None: ...
-
-    async def prepare(self, count_only: bool = False) -> Prepared:
-        """Have postprocess check the valid remainder, then raise every problem at once."""
-        checked, length = self.checked, self.pool.max_model_len
-        size, strings = self.pool.vocab_size, checked.options.return_token_strs
-        prepared: Prepared = await self.pool.call(
-            lambda call: Prepare(call, checked.request, length, size, count_only, strings)
-        )
-        for problem in prepared.problems:
-            checked.add(problem)
-        check_logprob_volume(checked, prepared.prompts, length)
-        checked.raise_problems()
-        checked.ignored += [checked.sources.get(name, name) for name in prepared.ignored]
-        return prepared
-
-
-def find_pool(pools: Mapping[str, Pool], name: Any) -> Pool:
-    if isinstance(name, str) and name in pools:
-        return pools[name]
-    if not (name and isinstance(name, str)) and len(set(pools.values())) == 1:
-        return next(iter(pools.values()))
-    problem = Problem("model", f"must be one of {', '.join(pools)}; got {shown(name)}")
-    raise ApiError.invalid([problem], 404 if isinstance(name, str) else 400)
-
-
-def error_response(error: ApiError, body: dict[str, Any]) -> Response:
-    headers = {"retry-after": "1"} if error.status in (429, 503) else {}
-    headers |= {"www-authenticate": "Bearer"} if error.status == 401 else {}
-    return Response(msgspec.json.encode(body), error.status, headers, "application/json")
-
-
-class Exchange(Response):
-    """A response that does its own reading and writing, for the sake of disconnects and speed."""
-
-    pool: Pool
-    checked: Checked
-    model: str
-
-    def __init__(self, route: type[Route], pools: Mapping[str, Pool], max_body_bytes: int) -> None:
-        super().__init__()
-        self._route, self._pools, self._max_body_bytes = route, pools, max_body_bytes
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method, self.path, self.headers = scope["method"], scope["path"], Headers(scope=scope)
+        self._receive, self._send = receive, send
+        self._bare_send: Send = scope["state"]["bare_send"]
+        given = self.headers.get("x-request-id", "")
+        self.request_id = given if REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
         self.started = time.monotonic()
-        self.extra_headers: dict[str, str] = {}
+        self.answer_headers: dict[str, str] = {}  # an error does not get these
+        self.status = 0  # once the headers are out; a later failure replaces it
+        self.complete = False
+        self.logged: dict[str, object] = {}  # for the log line; never the client's text
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.state, self._send = scope["state"], send
-        self._bare_send: Send = self.state["bare_send"]
-        self.logged = self.state["logged"]  # for the log line; never the client's text
-        try:
-            if (data := await self._read_body(scope, receive)) is None:
-                return
-            work, gone = asyncio.create_task(self._respond(data)), asyncio.ensure_future(receive())
-            del data
-            try:
-                await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                gone.cancel()
-                work.cancel()
-                await asyncio.wait([work])
-            if not work.cancelled():
-                work.result()
-        except ApiError as error:
-            await error_response(error, self._route.error_body(error))(scope, receive, send)
-
-    async def _read_body(self, scope: Scope, receive: Receive) -> bytearray | None:
-        declared, data = int(dict(scope["headers"]).get(b"content-length", 0)), bytearray()
-        while max(declared, len(data)) <= self._max_body_bytes:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            data += message.get("body", b"")
-            if not message.get("more_body") and len(data) <= self._max_body_bytes:
+    async def read_body(self, limit: int) -> bytearray:
+        declared, data, more = int(self.headers.get("content-length", 0)), bytearray(), True
+        while max(declared, len(data)) <= limit:
+            if not more:
                 return data
-        raise ApiError(413, f"The body is larger than max_body_bytes, {self._max_body_bytes}.")
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise ApiError(CLIENT_LEFT, "The client left before its body ended.")
+            data += message.get("body", b"")
+            more = message.get("more_body", False)
+        raise ApiError(413, f"The body is larger than max_body_bytes, {limit}.")
 
-    async def _respond(self, data: bytearray) -> None:
-        async def compute(function: Any, *arguments: Any) -> Any:
-            large = len(data) > LARGE_BODY
-            return await asyncio.to_thread(function, *arguments) if large else function(*arguments)
+    async def while_connected(self, answering: Coroutine[Any, Any, None]) -> None:
+        """Run `answering`, and cancel it if the client leaves. The body must have been read."""
+        work, gone = asyncio.create_task(answering), asyncio.ensure_future(self._receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            gone.cancel()
+            if work.cancel():
+                await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
 
-        body = await compute(decode_body, data)
-        self.pool = find_pool(self._pools, name := body.get("model"))
-        self.model = self.logged["model"] = name if name in [*self._pools] else self.pool.name
-        served: Served = await self.pool.served()
-        self.checked = await compute(
-            validate, body, self._route.fields, served, self._route.defaults
-        )
-        del body, data[:]
-        self.state["request_id"] = self.checked.options.request_id or self.state["request_id"]
-        await self._route(self).respond()
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"].append((b"x-request-id", self.request_id.encode()))
+        elif not message.get("more_body"):
+            self.complete = True
+        await self._send(message)
 
-    async def send_headers(self, content_type: str, length: int | None = None) -> None:
-        headers = {"content-type": content_type, **self.extra_headers}
-        headers |= (
-            {"cache-control": "no-cache"} if length is None else {"content-length": str(length)}
-        )
-        if ignored := self._name_ignored():
-            headers["x-baton-ignored"] = ignored
-        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+    async def send_json(self, content: Any) -> None:
+        await self._send_whole(200, self.answer_headers, content)
+
+    async def send_error(self, status: int, content: Any) -> None:
+        headers = {"retry-after": "1"} if status in (429, 503) else {}
+        headers |= {"www-authenticate": "Bearer"} if status == 401 else {}
+        await self._send_whole(status, headers, content)
+
+    async def open_stream(self) -> None:
+        headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+        await self._send_headers(200, headers | self.answer_headers)
 
     def send_part(self, data: bytes) -> Awaitable[None]:
         return self._bare_send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def send_last(self, data: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": data})
+        await self.send({"type": "http.response.body", "body": data})
 
-    async def send_json(self, content: Any) -> None:
+    async def _send_whole(self, status: int, headers: dict[str, str], content: Any) -> None:
         data = msgspec.json.encode(content)
-        await self.send_headers("application/json", len(data))
+        kind = {"content-type": "application/json", "content-length": str(len(data))}
+        await self._send_headers(status, kind | headers)
         await self.send_last(data)
 
-    def _name_ignored(self) -> str:
-        """Keys are the client's text, so they are percent-encoded and cut short."""
-        unique = list(dict.fromkeys(self.checked.ignored))
-        names = [quote(name[:80], safe="[]$")[:120] for name in unique[:MAX_IGNORED_NAMES]]
-        for name in set(names) - _logged:
-            if len(_logged) < MAX_LOGGED_NAMES:
-                _logged.add(name)
-                log.warning("A request's %s is ignored. This is logged once.", name)
-        more = [f"and {len(unique) - len(names)} more"] if len(unique) > len(names) else []
-        return ", ".join(names + more)
+    async def _send_headers(self, status: int, headers: dict[str, str]) -> None:
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self.send({"type": "http.response.start", "status": status, "headers": raw})

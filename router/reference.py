@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import Any
 
 import msgspec
 
 from router.contract.field import Field
 from router.dialects import ROUTES
+from router.dialects.route import Json
 
 COLUMNS = ("Field", "Routes", "Value", "Meaning")
 TITLES = {
@@ -22,20 +22,42 @@ td,th{padding:.3em .8em;text-align:left;vertical-align:top;border-top:1px solid 
 <h1>Baton API</h1><p>The schemas are in <a href="openapi.json">openapi.json</a>.</p>"""
 
 
-def request_schemas() -> tuple[dict[str, Any], dict[str, Any]]:
-    """Each route's body by path, and the named schemas that they refer to."""
+def openapi() -> tuple[Json, Json]:
+    """The POST routes' entries in `paths`, and the named schemas that they refer to."""
+    bodies, components = _request_schemas()
+    responses = {
+        "200": {
+            "description": "The answer.",
+            "content": {"application/json": {"schema": {}}, "text/event-stream": {}},
+        },
+        "default": {"description": "An error that names its cause."},
+    }
+    paths = {}
+    for route in ROUTES:
+        content = {"application/json": {"schema": bodies[route.path], "example": route.example}}
+        operation = {
+            "summary": route.summary,
+            "operationId": route.__name__,
+            "requestBody": {"required": True, "content": content},
+            "responses": responses,
+        }
+        paths[route.path] = {"post": operation}
+    return paths, components
+
+
+def _request_schemas() -> tuple[Json, Json]:
     rows = [(route.path, row) for route in ROUTES for row in route.fields]
     schemas, components = msgspec.json.schema_components(
         [row.type for _, row in rows], ref_template="#/components/schemas/{name}"
     )
-    bodies: dict[str, Any] = {}
+    bodies: Json = {}
     for (path, row), schema in zip(rows, schemas, strict=True):
         body = holder = bodies.setdefault(path, {"type": "object", "properties": {}})
         *parents, name = row.name.split(".")
         for parent in parents:
             empty = {"type": ["object", "null"], "properties": {}}
             holder = holder["properties"].setdefault(parent, empty)
-        if row.status == "refused" and row.type is Any:
+        if row.always_refused:
             schema = {"enum": [*row.harmless, None]}
         elif row.required:
             body.setdefault("required", []).append(name)
@@ -46,7 +68,7 @@ def request_schemas() -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _value(row: Field) -> str:
-    if row.status == "refused" and row.type is Any:
+    if row.always_refused:
         allowed = (f"`{msgspec.json.encode(value).decode()}`" for value in (None, *row.harmless))
         return " or ".join(allowed)
     return row.shape + (", required" if row.required else "")
@@ -57,11 +79,9 @@ def _tables() -> Iterator[tuple[str, Sequence[str], list[Sequence[str]]]]:
     for status, title in TITLES.items():
         routes: dict[tuple[str, str, str], list[str]] = {}
         for route in ROUTES:
+            short = route.path.removeprefix("/v1")[1:].removesuffix("/completions")
             for row in (row for row in route.fields if row.status == status):
-                short = (
-                    route.path.removeprefix("/v1").removesuffix("/completions") or "/completions"
-                )
-                routes.setdefault((row.name, _value(row), row.about), []).append(short[1:])
+                routes.setdefault((row.name, _value(row), row.about), []).append(short)
         rows = sorted((f"`{k[0]}`", ", ".join(on), k[1], k[2]) for k, on in routes.items())
         yield title, COLUMNS, list(rows)
 

@@ -34,6 +34,7 @@ PAST_THE_LIMITS = {
     "depth": b'{"prompt":' + b"[" * 500_000,
     "prompt text": b'{"prompt": "' + b"a b " * 8_000_000 + b'"}',
     "prompt ids": b'{"prompt": [' + b"1," * 16_000_000 + b"1]}",
+    "bad ids": b'{"prompt": [' + b"99999," * 4_000_000 + b"1]}",
     "prompts x n": {"prompt": ["a"] * 500_000, "n": 128},
     "messages": {"messages": user() * 200_000},
     "bias keys": {"prompt": "a", "logit_bias": {f"k{i}": 1 for i in range(500_000)}},

@@ -54,16 +54,16 @@ def read_structured_outputs(given: StructuredOutputs, _: Served) -> Values:
 def read_response_format(given: ResponseFormat, _: Served) -> Values:
     if (given.type == "json_schema") != (given.json_schema is not None):
         raise Invalid('the type "json_schema" and the key json_schema go together')
-    if given.type == "text":
-        return {}
-    value: Any = None
-    if given.json_schema:
-        value = given.json_schema.schema
-    elif given.type == "structural_tag":
-        tag = {"structures": given.structures, "triggers": given.triggers}
-        value = {"type": given.type} | ({"format": given.tag_format} if given.tag_format else tag)
-    kind: Any = given.type.removesuffix("_schema")
-    return {"constraint": Constraint(param="response_format", kind=kind, value=value)}
+    value: Any = given.json_schema and given.json_schema.schema
+    tag = {"format": given.tag_format, "structures": given.structures, "triggers": given.triggers}
+    if given.type == "structural_tag":  # `format` is the newer form of the other two
+        keys = ["format"] if given.tag_format else ["structures", "triggers"]
+        value = {"type": given.type} | {key: tag.pop(key) for key in keys}
+    values: Values = {"ignored": [f"response_format.{key}" for key in tag if tag[key]]}
+    if given.type != "text":
+        kind: Any = given.type.removesuffix("_schema")
+        values["constraint"] = Constraint(param="response_format", kind=kind, value=value)
+    return values
 
 
 def guided(param: str, kind: Any) -> Callable[[Any, Served], Values]:

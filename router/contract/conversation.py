@@ -2,16 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from protocol.errors import shown
 from protocol.request import Message, Tool, ToolCall
 from router.contract.field import Invalid, Served, Values
 from router.contract.limits import MAX_MESSAGES, MAX_TOOLS
+from router.contract.turns import Pieces, arguments_text, part_text, read_entries
 
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
-TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 class ContentPart(Struct):
@@ -59,41 +57,53 @@ class FunctionName(Struct):
     name: ToolName
 
 
-class NamedToolChoice(Struct):
+class NamedTool(Struct):
     function: FunctionName
     type: Literal["function"] = "function"
 
 
+class AllowedTools(Struct):
+    tools: list[NamedTool]
+    mode: Literal["auto", "required"] | None = None
+
+
+class ChatToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
 Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
 Tools = Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)]
-ToolChoice = Literal["none", "auto", "required"] | NamedToolChoice
+ToolChoice = Literal["none", "auto", "required"] | ChatToolChoice
 
 
-def arguments_text(arguments: str | dict[str, Any] | None) -> str:
-    if isinstance(arguments, dict):
-        return msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode()
-    return arguments or ""
-
-
-def _message(given: ChatMessage) -> Message:
+def _pieces(given: ChatMessage) -> Pieces:
     texts, thoughts = [], []
     content = given.content or given.refusal or []
+    if given.refusal and given.refusal != content:
+        yield "messages[].refusal"
     for part in [content] if isinstance(content, str) else content:
         if isinstance(part, str):
             texts.append(part)
         elif part.type in ("thinking", "reasoning"):
-            thoughts.append(part.thinking or part.text or "")
-        elif part.type not in TEXT_PARTS:
-            raise Invalid(f"only text is served; got a part of type {shown(part.type)}")
-        elif (text := getattr(part, TEXT_PARTS[part.type])) is None:
-            raise Invalid(f"a part of type {shown(part.type)} needs `{TEXT_PARTS[part.type]}`")
+            thoughts.append(thought := part.thinking or part.text or "")
+            if part.text and part.text != thought:
+                yield "messages[].content[].text"
         else:
-            texts.append(text)
-    return Message(
+            texts.append(part_text(part))
+    spellings = {
+        "messages[].reasoning": given.reasoning,
+        "messages[].reasoning_content": given.reasoning_content,
+        "messages[].content[].thinking": "\n".join(thoughts),
+    }
+    reasoning = next(filter(None, spellings.values()), None)
+    yield from (name for name, text in spellings.items() if text and text != reasoning)
+    yield Message(
         role="system" if given.role == "developer" else given.role,
         content="\n".join(texts),
         name=given.name,
-        reasoning=given.reasoning or given.reasoning_content or "\n".join(thoughts) or None,
+        reasoning=reasoning,
         tool_calls=tuple(
             ToolCall(call.id or "", call.function.name, arguments_text(call.function.arguments))
             for call in given.tool_calls or ()
@@ -103,15 +113,7 @@ def _message(given: ChatMessage) -> Message:
 
 
 def read_messages(given: list[ChatMessage], _: Served) -> Values:
-    messages, faults = [], []
-    for index, message in enumerate(given):
-        try:
-            messages.append(_message(message))
-        except Invalid as fault:
-            faults.append(f"at [{index}]: {fault}")
-    if faults:
-        raise Invalid("; ".join(faults[:20]))
-    return {"messages": tuple(messages)}
+    return read_entries(given, _pieces)
 
 
 def read_tools(given: list[ChatTool], _: Served) -> Values:
@@ -121,6 +123,12 @@ def read_tools(given: list[ChatTool], _: Served) -> Values:
 
 
 def read_tool_choice(given: ToolChoice, _: Served) -> Values:
-    if isinstance(given, str):
-        return {"tool_choice": given}
-    return {"tool_choice": "required", "named_tool": given.function.name}
+    match given:
+        case str():
+            return {"tool_choice": given}
+        case ChatToolChoice("function", FunctionName(name), None):
+            return {"tool_choice": "required", "named_tool": name}
+        case ChatToolChoice("allowed_tools", None, AllowedTools(tools, mode)):
+            names = {tool.function.name for tool in tools}
+            return {"tool_choice": mode or "auto", "allowed_tools": names}
+    raise Invalid(f'the type "{given.type}" needs the key {given.type}, and no other')

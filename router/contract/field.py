@@ -1,6 +1,6 @@
 """One row of the field table, and how a JSON value is read by it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -48,16 +48,24 @@ class Field:
     def shape(self) -> str:
         return _describe(inspect.type_info(self.type))
 
+    @property
+    def always_refused(self) -> bool:
+        """But for its harmless values. A refused row with a type is judged beside other fields."""
+        return self.status == "refused" and self.type is Any
+
     def convert(self, raw: Any) -> Any:
-        _check_portable(raw)
+        _check_portable([raw])
         try:
-            return msgspec.convert(raw, self.type, strict=False)
+            value = msgspec.convert(raw, self.type, strict=False)
         except msgspec.ValidationError as error:
             cause, _, path = str(error).partition(" - at `$")
             if path:
                 raise Invalid(f"at {path[:-1]}: {cause[:200]}; got {shown(raw)}") from None
             because = f" ({cause[:200]})" if isinstance(raw, dict) else ""
             raise Invalid(f"must be {self.shape}{because}; got {shown(raw)}") from None
+        if type(value) is int:  # it may have come as a string
+            _check_portable([value])
+        return value
 
 
 def refused(name: str, why: str, *harmless: Any) -> Field:
@@ -88,17 +96,16 @@ def unknown_keys(raw: Any, value: Any, path: str) -> Iterator[str]:
                 yield from unknown_keys(raw_item, item, f"{path}[]")
 
 
-def _check_portable(raw: Any) -> None:
+def _check_portable(items: Iterable[Any], depth: int = 0) -> None:
     """Refuse what JSON can say and a message between processes cannot."""
-    level = [raw]
-    for _ in range(MAX_DEPTH + 1):
-        if any(type(item) is int and not -(2**63) <= item < 2**63 for item in level):
-            raise Invalid(f"integers must fit in 64 bits; got {shown(raw)}")
-        nested = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
-        if not nested:
-            return
-        level = [item for items in nested for item in items]
-    raise Invalid(f"is nested more than {MAX_DEPTH} levels deep")
+    for item in items:
+        kind = type(item)
+        if kind is int and not -(2**63) <= item < 2**63:
+            raise Invalid(f"integers must fit in 64 bits; got {shown(item)}")
+        if kind is dict or kind is list:
+            if depth == MAX_DEPTH:
+                raise Invalid(f"is nested more than {MAX_DEPTH} levels deep")
+            _check_portable(item.values() if kind is dict else item, depth + 1)
 
 
 def _describe(kind: inspect.Type) -> str:

@@ -82,28 +82,35 @@ STOP = (
     Field("skip_special_tokens", bool, "Leave special tokens out of the text. Default true."),
 )
 
+TEMPLATE_INPUTS = (
+    Field("chat_template_kwargs", dict[str, Any], "Variables for the chat template."),
+    refused("chat_template", "A request cannot supply a template: use the server's setting."),
+)
 TEMPLATE = (
     Field("add_generation_prompt", bool, "Open the assistant's turn. Default true."),
     Field("continue_final_message", bool, "Leave the last message open, to be continued."),
-    Field("chat_template_kwargs", dict[str, Any], "Variables for the chat template."),
-    refused("chat_template", "A request cannot supply a template: use the server's setting."),
+    *TEMPLATE_INPUTS,
 )
 MESSAGES = Field("messages", conversation.Messages, "The conversation, as text.",
                  conversation.read_messages, required=True)
 TOOLS = Field("tools", conversation.Tools, "Functions that the model may call.",
               conversation.read_tools)
+PARALLEL_TOOL_CALLS = Field("parallel_tool_calls", bool,
+                            "Allow several calls in one answer. Default true.")
 ADD_SPECIAL_TOKENS = Field("add_special_tokens", bool,
                            "Add the tokenizer's own, such as BOS. Default true, on chat false.")
 THINKING_BUDGET = Field("thinking_token_budget", CountOrAll,
                         "End the reasoning after so many tokens. -1 is no budget.",
                         lambda budget, _: {} if budget < 0 else {"thinking_token_budget": budget})
 
+STRUCTURED_OUTPUTS = Field("structured_outputs", constraints.StructuredOutputs,
+                           "Exactly one constraint, with options.",
+                           constraints.read_structured_outputs)
 CONSTRAINTS = (
     Field("response_format", constraints.ResponseFormat,
           "`text`, `json_object`, `json_schema` or `structural_tag`.",
           constraints.read_response_format),
-    Field("structured_outputs", constraints.StructuredOutputs,
-          "Exactly one constraint, with options.", constraints.read_structured_outputs),
+    STRUCTURED_OUTPUTS,
     *(row for at in ("", "nvext.") for row in (
         *(Field(f"{at}guided_{kind}", shape, f"As `structured_outputs.{kind}`.",
                 guided(f"{at}guided_{kind}", kind))
@@ -113,6 +120,14 @@ CONSTRAINTS = (
               "As `structured_outputs.whitespace_pattern`.", into("whitespace_pattern")),
         inert(f"{at}guided_decoding_backend", "There is one backend, llguidance."),
     )),
+)
+
+INERT = (
+    *map(inert, ("user", "metadata", "service_tier", "safety_identifier")),
+    inert("store", "Nothing is stored."),
+    inert("prompt_cache_key", "Prefixes are found by their tokens."),
+    inert("prompt_cache_retention", "Prefixes stay cached while there is room."),
+    inert("stream_options.include_obfuscation", "Chunks are never padded."),
 )
 
 # What chat and completions have in common.
@@ -129,7 +144,6 @@ CHOICES = (
           into("include_usage")),
     Field("stream_options.continuous_usage_stats", bool, "Put the usage so far in every chunk.",
           into("continuous_usage_stats")),
-    inert("stream_options.include_obfuscation", "Chunks are never padded."),
     ADD_SPECIAL_TOKENS,
     Field("truncate_prompt_tokens", CountOrAll,
           "Keep only the prompt's last so many tokens. -1 is as many as fit."),
@@ -149,13 +163,7 @@ CHOICES = (
     refused("truncation_side", "Truncation keeps the end of the prompt.", "left"),
     refused("spaces_between_special_tokens", "Text is the tokens' own bytes, with nothing added.",
             False),
-    inert("user"),
-    inert("store", "Nothing is stored."),
-    inert("metadata"),
-    inert("service_tier"),
-    inert("safety_identifier"),
-    inert("prompt_cache_key", "Prefixes are found by their tokens."),
     inert("prompt_cache_options", "Every prefix is cached."),
-    inert("prompt_cache_retention", "Prefixes stay cached while there is room."),
+    *INERT,
 )
 # fmt: on

@@ -1,7 +1,8 @@
 """Readers of the fields that are checked against the vocabulary."""
 
+import heapq
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from protocol.errors import shown
@@ -11,9 +12,10 @@ MAX_NAMED = 1000  # bad keys or ids in one message; the rest are counted
 DECIMAL = re.compile(r"\+?0*([0-9]{1,12})")
 
 
-def _listed(items: list[Any]) -> str:
+def _listed(items: Collection[Any]) -> str:
+    """In order. To sort them all would hold up every stream."""
     more = f" and {len(items) - MAX_NAMED} more" if len(items) > MAX_NAMED else ""
-    return ", ".join(map(shown, items[:MAX_NAMED])) + more
+    return ", ".join(map(shown, heapq.nsmallest(MAX_NAMED, items))) + more
 
 
 def _range(size: int) -> str:
@@ -21,7 +23,7 @@ def _range(size: int) -> str:
 
 
 def _check_ids(ids: Iterable[int], served: Served) -> None:
-    if outside := sorted(token for token in set(ids) if not 0 <= token < served.vocabulary):
+    if outside := {token for token in ids if not 0 <= token < served.vocabulary}:
         raise Invalid(f"must hold {_range(served.vocabulary)}; got {_listed(outside)}")
 
 
@@ -43,14 +45,19 @@ def read_prompt(prompt: str | list[Any], served: Served) -> Values:
 
 
 def read_logit_bias(raw: dict[str, Any], served: Served) -> Values:
-    bias, bad_keys, bad_values = {}, [], []
-    for key, value in sorted(raw.items()):
+    bias: dict[int, float] = {}
+    spellings: dict[int, str] = {}
+    bad_keys, bad_values, ignored = [], [], []
+    for key, value in raw.items():
         size = served.vocabulary
         decimal = DECIMAL.fullmatch(key) if len(key) < 100 else None
-        if not decimal or int(decimal[1]) >= size:
+        if not decimal or (token := int(decimal[1])) >= size:
             bad_keys.append(key)
         elif type(value) in (int, float):
-            bias[int(decimal[1])] = float(max(-100, min(100, value)))
+            clamped = float(max(-100, min(100, value)))
+            if bias.get(token, clamped) != clamped:  # as with a repeated key, the last one holds
+                ignored.append(f"logit_bias.{spellings[token]}")
+            bias[token], spellings[token] = clamped, key
         if type(value) not in (int, float) and value is not None:
             bad_values.append(key)
     faults = []
@@ -60,7 +67,7 @@ def read_logit_bias(raw: dict[str, Any], served: Served) -> Values:
         faults.append(f"values must be numbers, unlike those of {_listed(bad_values)}")
     if faults:
         raise Invalid("; ".join(faults))
-    return {"logit_bias": bias}
+    return {"logit_bias": bias, "ignored": ignored}
 
 
 def logprob_count(key: str) -> Callable[[Any, Served], Values]:

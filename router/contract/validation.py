@@ -1,18 +1,19 @@
-"""From the bytes of a body to a frozen request, and everything that is wrong with it."""
+"""From a body to a frozen request, and everything that is wrong with it."""
 
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 from msgspec import Struct, structs
 
 from protocol.errors import Problem, shown
 from protocol.request import Chat, Message, Params, Request
 from router.contract.field import Field, Invalid, Served, Values, unknown_keys
-from router.contract.limits import MAX_BRACKETS, MAX_COMMAS, MAX_LOGPROB_ENTRIES, MAX_SEQUENCES
+from router.contract.limits import MAX_LOGPROB_ENTRIES, MAX_SEQUENCES
 from router.errors import ApiError
+
+ENABLE_THINKING = "chat_template_kwargs.enable_thinking"  # as postprocess names it when ignored
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -28,6 +29,8 @@ class Options(Struct, frozen=True, kw_only=True):
     include_reasoning: bool = True
     request_id: str | None = None
     token_ids: tuple[int, ...] = ()
+    given_tools: Sequence[Any] = ()  # these two as they came, for an answer that repeats them
+    given_choice: Any = None
 
 
 @dataclass
@@ -42,34 +45,16 @@ class Checked:
     request: Request = field(default_factory=Request)
     options: Options = field(default_factory=Options)
 
-    def add(self, problem: Problem) -> None:
-        """Record a problem under the name that the client used for that value."""
-        key = "prompts" if problem.param == "prompt" else problem.param
-        self.problems.append(Problem(self.sources.get(key, problem.param), problem.message))
+    def add(self, *problems: Problem) -> None:
+        """Record each under the name that the client used for that value."""
+        for problem in problems:
+            key = "prompts" if problem.param == "prompt" else problem.param
+            self.problems.append(Problem(self.sources.get(key, problem.param), problem.message))
 
     def raise_problems(self) -> None:
-        order = {row.name: index for index, row in enumerate(self.fields)}
         if self.problems:
+            order = {row.name: index for index, row in enumerate(self.fields)}
             raise ApiError.invalid(sorted(self.problems, key=lambda p: order.get(p.param, -1)))
-
-
-def decode_body(data: bytes | bytearray) -> dict[str, Any]:
-    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
-        raise ApiError(413, f"The body holds more than {MAX_BRACKETS} arrays and objects.")
-    if data.count(b",") > MAX_COMMAS:
-        raise ApiError(413, f"The body holds more than {MAX_COMMAS} values (counted by commas).")
-    try:
-        body = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
-    except RecursionError:
-        raise ApiError(400, "The body is nested too deeply.") from None
-    except ValueError as error:
-        hint = (
-            " A lone surrogate such as \\ud83d is no character." if b"\\ud" in data.lower() else ""
-        )
-        raise ApiError(400, f"The body is not valid JSON: {str(error)[:200]}.{hint}") from None
-    if not isinstance(body, dict):
-        raise ApiError(400, f"The body must be a JSON object; got {shown(body)}.")
-    return body
 
 
 def validate(
@@ -114,7 +99,9 @@ def _flatten(body: dict[str, Any], checked: Checked) -> dict[str, Any]:
     parents = {row.name.partition(".")[0] for row in checked.fields if "." in row.name}
     flat = {}
     for key, raw in body.items():
-        if key not in parents or raw is None:
+        if "." in key and raw is not None:  # it is no spelling of a nested key
+            checked.ignored.append(key)
+        elif key not in parents or raw is None:
             flat[key] = raw
         elif isinstance(raw, dict):
             flat.update({f"{key}.{inner}": item for inner, item in raw.items()})
@@ -126,7 +113,7 @@ def _flatten(body: dict[str, Any], checked: Checked) -> dict[str, Any]:
 def _read(row: Field, raw: Any, served: Served, checked: Checked) -> None:
     if row.status == "inert" or raw in row.harmless:
         return
-    if row.status == "refused" and row.type is Any:  # one with a type is judged by `_conflicts`
+    if row.always_refused:
         raise Invalid(f"{row.about} Got {shown(raw)}")
     value = row.convert(raw)
     checked.ignored += unknown_keys(raw, value, row.name)
@@ -161,21 +148,29 @@ def _conflicts(checked: Checked, defaults: Values) -> Iterator[tuple[str, str]]:
         yield "continue_final_message", "cannot be true when add_generation_prompt is"
     if get("prompts") and get("messages"):
         yield "messages", "cannot be given together with prompt"
-    names = [tool.name for tool in get("tools", ())]
+    yield from _tool_conflicts(checked.values, "tools" in broken)
+
+
+def _tool_conflicts(values: Values, tools_are_broken: bool) -> Iterator[tuple[str, str]]:
+    names = [tool.name for tool in values.get("tools", ())]
+    named, allowed = values.get("named_tool"), values.get("allowed_tools", set(names))
     if twice := sorted({name for name in names if names.count(name) > 1}):
         yield "tools", f"names must differ; got {shown(twice)} more than once"
-    if get("named_tool") not in (None, *names) and "tools" not in broken:
-        yield (
-            "named_tool",
-            f"must name one of tools, {shown(names)}; got {shown(get('named_tool'))}",
-        )
-    elif get("tool_choice") == "required" and not names and "tools" not in broken:
-        yield "tool_choice", "requires a call, and tools is empty"
+    if tools_are_broken:
+        return
+    if named not in (None, *names):
+        yield "named_tool", f"must name one of tools, {shown(names)}; got {shown(named)}"
+    elif unknown := sorted(allowed.difference(names)):
+        yield "allowed_tools", f"allows {shown(unknown)}, which tools does not hold"
+    elif values.get("tool_choice") == "required" and not allowed:
+        yield "tool_choice", f"requires a call, and {'allows none' if names else 'tools is empty'}"
 
 
 def _assemble(checked: Checked, defaults: Values) -> None:
     """Deal the values out by name. One that nothing takes is reported as ignored, never lost."""
     values = defaults | checked.values
+    if (allowed := values.pop("allowed_tools", None)) is not None:
+        values["tools"] = tuple(tool for tool in values.get("tools", ()) if tool.name in allowed)
     if not values.get("tools"):
         values.pop("tool_choice", None), values.pop("named_tool", None)
     if values.get("logprobs") is not None:
@@ -183,9 +178,16 @@ def _assemble(checked: Checked, defaults: Values) -> None:
     if values.get("echo"):  # the echoed tokens have logprobs when the new ones do
         counts = [values.get("logprobs"), values.get("prompt_logprobs")]
         values["prompt_logprobs"] = max((c for c in counts if c is not None), default=None)
-    if "whitespace_pattern" in values and "constraint" in values:
-        pattern = values.pop("whitespace_pattern")
-        values["constraint"] = structs.replace(values["constraint"], whitespace_pattern=pattern)
+    # These two have another spelling inside a value. Where it differs it holds, and they are left.
+    constraint, pattern = values.get("constraint"), values.get("whitespace_pattern")
+    if constraint and pattern is not None and constraint.whitespace_pattern in (None, pattern):
+        values["constraint"] = structs.replace(constraint, whitespace_pattern=pattern)
+        del values["whitespace_pattern"]
+    variables = values.get("chat_template_kwargs", {})
+    if ENABLE_THINKING in values and variables.get("enable_thinking", True):
+        values["chat_template_kwargs"] = {
+            "enable_thinking": values.pop(ENABLE_THINKING)
+        } | variables
     values.pop("best_of", None)
 
     def take(kind: Any) -> Any:
@@ -199,4 +201,5 @@ def _assemble(checked: Checked, defaults: Values) -> None:
         values["chat"] = take(Chat)
     values["params"] = take(Params)
     checked.request, checked.options = take(Request), take(Options)
-    checked.ignored += [checked.sources[key] for key in values if checked.values.get(key)]
+    asking = (key for key in values if checked.values.get(key) not in (None, 0, (), {}))
+    checked.ignored += [checked.sources[key] for key in asking]

@@ -4,8 +4,8 @@ from router.dialects.chat import ChatCompletions
 from router.dialects.completions import Completions
 from router.dialects.messages import CountTokens, Messages
 from router.dialects.responses import Responses
+from router.dialects.route import Route
 from router.dialects.tokenize import Detokenizer, Tokenize
-from router.exchange import Route
 
 ROUTES: tuple[type[Route], ...] = (
     ChatCompletions,

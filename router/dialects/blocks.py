@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 from protocol.messages import Delta, Logprob
 from router.dialects.dialect import Dialect, event
-from router.exchange import Exchange
+from router.dialects.route import Json
 
-Json = dict[str, Any]
 Kind = Literal["reasoning", "text", "call"]
 
 
@@ -29,8 +28,8 @@ class Block:
 class BlockDialect(Dialect):
     """The hooks give events, each with its `type`. Unstreamed, the same blocks are built unseen."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.blocks: list[Block] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None

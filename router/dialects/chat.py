@@ -6,8 +6,9 @@ from protocol.messages import Candidate, Delta, Head
 from router.contract import conversation, fields
 from router.contract.field import Field, into, refused
 from router.contract.tokens import logprob_count
-from router.dialects.chunks import ChunkDialect, Json
+from router.dialects.chunks import ChunkDialect
 from router.dialects.dialect import event
+from router.dialects.route import Json
 
 
 class ChatCompletions(ChunkDialect):
@@ -32,9 +33,9 @@ class ChatCompletions(ChunkDialect):
         *fields.TEMPLATE,
         fields.TOOLS,
         Field("tool_choice", conversation.ToolChoice,
-              "Whether to call a tool, or which. Required and named calls are enforced.",
+              "Whether to call a tool, which one, or from which `allowed_tools`.",
               conversation.read_tool_choice),
-        Field("parallel_tool_calls", bool, "Allow several calls in one answer. Default true."),
+        fields.PARALLEL_TOOL_CALLS,
         Field("reasoning_effort", fields.Effort, "For the template. `none` turns thinking off."),
         fields.THINKING_BUDGET,
         Field("include_reasoning", bool, "Send the reasoning's text. Default true."),

@@ -9,10 +9,9 @@ from msgspec.json import encode
 
 from protocol.messages import Candidate, Delta, Head
 from router.dialects.dialect import Dialect, event
+from router.dialects.route import Json
 from router.errors import ApiError
-from router.exchange import Exchange
 
-Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
 MARK = "<text>"
 
@@ -22,8 +21,8 @@ class ChunkDialect(Dialect):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._frames: dict[int, list[bytes]] = {}  # by choice: the bytes before and after its text
 
     @abstractmethod

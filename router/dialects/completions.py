@@ -1,8 +1,7 @@
 """`/v1/completions`."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -10,7 +9,8 @@ from protocol.messages import Delta, Logprob
 from router.contract import fields
 from router.contract.field import Field, refused
 from router.contract.tokens import logprob_count, read_prompt
-from router.dialects.chunks import ChunkDialect, Json
+from router.dialects.chunks import ChunkDialect
+from router.dialects.route import Json
 
 Prompt = str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
 
@@ -38,9 +38,9 @@ class Completions(ChunkDialect):
     )
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    @cached_property
-    def _echoed_length(self) -> dict[int, int]:
-        return {}
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._echoed_length: dict[int, int] = {}  # by choice
 
     def content(self, index: int, deltas: Sequence[Delta]) -> Json:
         choice: Json = {"index": index, "text": "".join([d.text for d in deltas]), "logprobs": None}

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from protocol.messages import Delta
-from router.errors import ApiError, internal_error
-from router.exchange import Route
+from router.dialects.route import Json, Route
+from router.errors import ApiError, as_api_error
 from router.pool.job import Run
 
 KEEP_ALIVE_SECONDS = 15
@@ -24,7 +24,11 @@ def event(content: Any, name: str | None = None) -> bytes:
 
 class Dialect(Route):
     run: Run
-    completion_tokens = reasoning_tokens = 0  # so far, over all choices
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.request_id, self.created = self.exchange.request_id, int(time.time())
+        self.completion_tokens = self.reasoning_tokens = 0  # so far, over all choices
 
     def opening(self) -> bytes:
         return b""
@@ -41,7 +45,7 @@ class Dialect(Route):
         """The end of a stream that fails after its headers."""
 
     @abstractmethod
-    def whole(self, choices: list[list[Delta]]) -> dict[str, Any]:
+    def whole(self, choices: list[list[Delta]]) -> Json:
         """The unstreamed answer: the fold of the same deltas."""
 
     @property
@@ -58,12 +62,10 @@ class Dialect(Route):
 
     async def respond(self) -> None:
         exchange, request = self.exchange, self.checked.request
-        self.request_id, self.created = exchange.state["request_id"], int(time.time())
-        self.model, self.params, self.options = exchange.model, request.params, self.checked.options
         with self.pool.admitting(self.params.n * max(1, len(request.prompts))):
             prepared = await self.prepare()
             await self.pool.wait_for("decode")
-        exchange.extra_headers["x-baton-seed"] = str(self.params.seed)
+        exchange.answer_headers["x-baton-seed"] = str(self.params.seed)
         with self.pool.run(self.params, prepared, exchange.started) as self.run:
             try:
                 await (self._stream() if self.options.stream else self._collect())
@@ -92,7 +94,7 @@ class Dialect(Route):
 
     async def _stream(self) -> None:
         run, read, send = self.run, self.pool.relay.read, self.exchange.send_part
-        await self.exchange.send_headers("text/event-stream; charset=utf-8")
+        await self.exchange.open_stream()
         await send(self.opening())
         sent_at = time.monotonic()
         try:
@@ -108,7 +110,7 @@ class Dialect(Route):
                     sent_at = now
             last = self.closing()
         except Exception as cause:
-            error = cause if isinstance(cause, ApiError) else internal_error(self.request_id)
-            self.exchange.state["failure"] = error.status
+            error = as_api_error(cause, self.request_id)
+            self.exchange.status = error.status
             last = self.failure(error)
         await self.exchange.send_last(last)

@@ -4,14 +4,12 @@ import re
 from collections.abc import Iterator
 
 import msgspec
-from msgspec import structs
 
-from protocol.messages import Delta, Logprob, Prepared
-from router.dialects.blocks import Block, BlockDialect, Json
+from protocol.messages import Delta, Logprob
+from router.dialects.blocks import Block, BlockDialect
 from router.dialects.messages_request import COUNT_FIELDS, FIELDS
-from router.dialects.turns import claim
+from router.dialects.route import Json, Route
 from router.errors import ApiError
-from router.exchange import Route
 
 # Agents compact their conversation when they read Anthropic's own words for this.
 TOO_LONG = re.compile(
@@ -33,15 +31,6 @@ class AnthropicRoute(Route):
             error.message,
         )
         return {"type": "error", "error": {"type": error.type, "message": message}}
-
-    async def prepare(self, count_only: bool = False) -> Prepared:
-        checked, chat = self.checked, self.checked.request.chat
-        if claim(checked, "enable_thinking") and chat:
-            variables = {"enable_thinking": True} | chat.chat_template_kwargs
-            chat = structs.replace(chat, chat_template_kwargs=variables)
-            checked.request = structs.replace(checked.request, chat=chat)
-            checked.sources["chat_template_kwargs.enable_thinking"] = "thinking.type"
-        return await super().prepare(count_only)
 
 
 class CountTokens(AnthropicRoute):

@@ -1,6 +1,6 @@
 """The rows of Anthropic's routes, and the readers of their content blocks and tools."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -8,10 +8,11 @@ from msgspec import Meta, Struct
 from protocol.errors import shown
 from protocol.request import Constraint, Message, Tool, ToolCall
 from router.contract import fields
-from router.contract.conversation import ToolName, arguments_text
+from router.contract.conversation import ToolName
 from router.contract.field import Field, Invalid, Served, Values, inert, into, refused
 from router.contract.limits import MAX_MESSAGES, MAX_TOOLS
-from router.dialects.turns import read_turns
+from router.contract.turns import Pieces, arguments_text, join_lines, read_turns
+from router.contract.validation import ENABLE_THINKING
 
 STATELESS = "Nothing is stored: send the whole conversation in messages."
 # Such a system block changes with each request, which would defeat the prefix cache.
@@ -78,10 +79,10 @@ def _text(block: ContentBlock) -> str:
         case ContentBlock(type="tool_reference", tool_name=str(name)):
             return name
         case ContentBlock(type="document", source={"type": "text", "data": str(text)}):
-            return "\n".join(filter(None, [block.title, text]))
+            return join_lines([block.title, text])
         case ContentBlock(type="search_result", source=str(source)):
             texts = map(_text, _blocks(block.content))
-            return "\n".join(filter(None, [block.title, source, *texts]))
+            return join_lines([block.title, source, *texts])
     raise Invalid(f"only text is served; got a block of type {shown(block.type)}")
 
 
@@ -89,10 +90,10 @@ def _system_text(content: str | list[ContentBlock]) -> str:
     """Where a proxy has joined the blocks, the billing line is only the first of the text."""
     texts = map(_text, _blocks(content))
     kept = (text.partition("\n")[2] if text.startswith(BILLING) else text for text in texts)
-    return "\n".join(filter(None, kept))
+    return join_lines(kept)
 
 
-def _pieces(turn: Turn) -> Iterator[Message | str]:
+def _pieces(turn: Turn) -> Pieces:
     if turn.role == "system":
         if text := _system_text(turn.content):
             yield Message(role="system", content=text)
@@ -147,7 +148,7 @@ def read_tool_choice(given: MessagesToolChoice, _: Served) -> Values:
 def read_thinking(kind: str, _: Served) -> Values:
     if kind == "disabled":  # the budget serves where the template has no switch
         return {"reasoning_effort": "none", "thinking_token_budget": 0}
-    return {"enable_thinking": True}
+    return {ENABLE_THINKING: True}
 
 
 def output_format(param: str) -> Callable[[OutputFormat, Served], Values]:
@@ -171,7 +172,7 @@ PROMPT = (
           into("reasoning_effort")),
     Field("thinking.type", Literal["enabled", "adaptive", "between_tools", "disabled"],
           "`disabled` turns thinking off, and the others on.", read_thinking),
-    *(row for row in fields.TEMPLATE if row.name.startswith("chat_template")),
+    *fields.TEMPLATE_INPUTS,
     refused("output_config.task_budget", "Use max_tokens and thinking.budget_tokens."),
     refused("context_management", "The server edits no conversation.",
             {}, {"edits": []}, KEEP_THINKING),
@@ -201,7 +202,7 @@ COUNT_FIELDS = (*PROMPT, *(inert(row.name, "It adds nothing to the prompt.") for
 FIELDS = (
     *PROMPT,
     *SHAPE,
-    *(row for row in fields.CONSTRAINTS if row.name == "structured_outputs"),
+    fields.STRUCTURED_OUTPUTS,
     Field("max_tokens", Annotated[int, Meta(ge=1)],
           "A ceiling, reasoning included, clamped to the context."),
     Field("stop_sequences", fields.Stops,

@@ -2,16 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
-from msgspec import structs
 
-from protocol.errors import Problem
-from protocol.messages import Candidate, Logprob, Prepared
-from router.contract.field import Invalid
-from router.dialects.blocks import Block, BlockDialect, Json
-from router.dialects.responses_request import FIELDS, allowed, full_name, offered
-from router.dialects.turns import claim
+from protocol.messages import Candidate, Logprob
+from router.dialects.blocks import Block, BlockDialect
+from router.dialects.responses_request import FIELDS, full_name, offered
+from router.dialects.route import Json
 from router.errors import ApiError
 
 # An item's type: the prefix of its id, the stem of its events, and the key of its text.
@@ -35,22 +33,12 @@ class Responses(BlockDialect):
     example = {"input": "Hello", "max_output_tokens": 8}
     fields = FIELDS
 
-    async def prepare(self, count_only: bool = False) -> Prepared:
-        checked, chat = self.checked, self.checked.request.chat
-        self._given_tools = claim(checked, "given_tools") or []
-        self._given_choice = choice = claim(checked, "given_choice")
-        self._tools = {
-            full_name(n, t.name): (n, t) for n, t in offered(self._given_tools) if t.name
-        }
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        tools = offered(self.options.given_tools)
+        self._tools = {full_name(n, t.name): (n, t) for n, t in tools if t.name}
         self._items: list[Json] = []
         self._numbers = itertools.count()
-        if chat and choice and choice.type == "allowed_tools":
-            try:
-                chat = structs.replace(chat, tools=allowed(choice, chat.tools))
-                checked.request = structs.replace(checked.request, chat=chat)
-            except Invalid as fault:
-                checked.add(Problem("tool_choice", str(fault)))
-        return await super().prepare(count_only)
 
     def write(self, events: Iterable[Json]) -> bytes:
         return super().write(each | {"sequence_number": next(self._numbers)} for each in events)
@@ -111,7 +99,7 @@ class Responses(BlockDialect):
 
     def answer(self) -> Json:
         status = {None: "in_progress", "length": "incomplete"}.get(self.finish_reason, "completed")
-        given = self.checked.values.get
+        given, cut_off = self.checked.values.get, {"reason": "max_output_tokens"}
         usage = {
             "input_tokens": self.prompt_tokens,
             "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
@@ -126,17 +114,15 @@ class Responses(BlockDialect):
             "model": self.model,
             "status": status,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if status == "incomplete"
-            else None,
+            "incomplete_details": cut_off if status == "incomplete" else None,
             "output": self._items,
             "usage": usage if self.finish_reason else None,
             "instructions": given("system"),
             "max_output_tokens": self.params.max_tokens,
             "temperature": self.params.temperature,
             "top_p": self.params.top_p,
-            "tools": self._given_tools,
-            "tool_choice": self._given_choice or given("tool_choice", "auto"),
+            "tools": self.options.given_tools,
+            "tool_choice": self.options.given_choice or given("tool_choice", "auto"),
             "parallel_tool_calls": given("parallel_tool_calls", True),
             "store": False,
         }

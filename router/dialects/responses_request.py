@@ -1,23 +1,21 @@
 """The rows of `/v1/responses`, and the readers of its items and tools."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from protocol.errors import shown
 from protocol.request import Constraint, Message, Tool, ToolCall
 from router.contract import fields
-from router.contract.conversation import TEXT_PARTS, ToolName, arguments_text
+from router.contract.conversation import ToolName
 from router.contract.field import Field, Invalid, Served, Values, inert, into, refused
 from router.contract.limits import MAX_MESSAGES, MAX_TOOLS
 from router.contract.tokens import logprob_count
-from router.dialects.turns import read_turns
+from router.contract.turns import TEXT_PARTS, Pieces, arguments_text, part_text, read_turns
 
 STATELESS = "Nothing is stored: send the whole conversation in input."
 LOGPROBS = "message.output_text.logprobs"
-INERT = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
-INERT |= {"prompt_cache_retention", "stream_options.include_obfuscation"}
 PART_KEYS = TEXT_PARTS | {"reasoning_text": "text", "summary_text": "text"}
 
 
@@ -90,17 +88,10 @@ def full_name(namespace: str | None, name: str | None) -> str:
 def _text(content: str | list[ItemPart] | None) -> str:
     if not isinstance(content, list):
         return content or ""
-    texts = []
-    for part in content:
-        if part.type not in PART_KEYS:
-            raise Invalid(f"only text is served; got a part of type {shown(part.type)}")
-        if (text := getattr(part, PART_KEYS[part.type])) is None:
-            raise Invalid(f"a part of type {shown(part.type)} needs `{PART_KEYS[part.type]}`")
-        texts.append(text)
-    return "\n".join(texts)
+    return "\n".join(part_text(part, PART_KEYS) for part in content)
 
 
-def _pieces(item: Item) -> Iterator[Message | str]:
+def _pieces(item: Item) -> Pieces:
     match item.type:
         case "message" | None if item.role:
             role = "system" if item.role == "developer" else item.role
@@ -112,6 +103,8 @@ def _pieces(item: Item) -> Iterator[Message | str]:
         case "reasoning":
             if thought := _text(item.content or item.summary):
                 yield Message(role="assistant", reasoning=thought)
+            if item.content and item.summary:
+                yield "input[].summary"
         case "function_call" | "custom_tool_call":
             given = item.arguments if item.type == "function_call" else {"input": item.input or ""}
             name = full_name(item.namespace, item.name)
@@ -146,7 +139,7 @@ def _as_function(name: str, tool: ResponsesTool) -> Tool:
     return Tool(name, about, schema | {"additionalProperties": False}, "pattern" in text)
 
 
-def offered(tools: list[ResponsesTool]) -> Iterator[tuple[str | None, ResponsesTool]]:
+def offered(tools: Iterable[ResponsesTool]) -> Iterator[tuple[str | None, ResponsesTool]]:
     """Each tool, with its namespace."""
     for tool in tools:
         if tool.type == "namespace":
@@ -176,28 +169,20 @@ def read_tool_choice(given: str | ChosenTool, _: Served) -> Values:
     if isinstance(given, str):
         return {"tool_choice": given}
     if given.type == "allowed_tools":
-        return {"tool_choice": given.mode or "auto", "given_choice": given}
+        entries = [entry for entry in given.tools or () if entry.type in ("function", "custom")]
+        names = {full_name(entry.namespace, entry.name) for entry in entries}
+        return {"tool_choice": given.mode or "auto", "allowed_tools": names, "given_choice": given}
     if given.type not in ("function", "custom"):
         raise Invalid(f"the server runs no built-in tools; got {shown(given.type)}")
     name = full_name(given.namespace, given.name)
     return {"tool_choice": "required", "named_tool": name, "given_choice": given}
 
 
-def allowed(choice: ChosenTool, tools: tuple[Tool, ...]) -> tuple[Tool, ...]:
-    """The tools that an `allowed_tools` choice leaves."""
-    entries = [entry for entry in choice.tools or () if entry.type in ("function", "custom")]
-    names = {full_name(entry.namespace, entry.name) for entry in entries}
-    if unknown := sorted(names - {tool.name for tool in tools}):
-        raise Invalid(f"allows {shown(unknown)}, which tools does not hold")
-    return tuple(tool for tool in tools if tool.name in names)
-
-
 def read_format(given: TextFormat, _: Served) -> Values:
     if (given.type == "json_schema") != (given.schema is not None):
         raise Invalid('the type "json_schema" and the key schema go together')
-    constraint = Constraint(param="text.format", kind="json", value=given.schema)
-    if given.type == "json_object":
-        constraint = structs.replace(constraint, kind="json_object")
+    kind: Any = given.type.removesuffix("_schema")
+    constraint = Constraint(param="text.format", kind=kind, value=given.schema)
     return {} if given.type == "text" else {"constraint": constraint}
 
 
@@ -223,13 +208,13 @@ FIELDS = (
     *fields.TEMPLATE,
     fields.STREAM,
     Field("text.format", TextFormat, "`text`, `json_object` or `json_schema`.", read_format),
-    *(row for row in fields.CONSTRAINTS if row.name == "structured_outputs"),
+    fields.STRUCTURED_OUTPUTS,
     Field("tools", Annotated[list[ResponsesTool], Meta(max_length=MAX_TOOLS)],
           "Functions and custom tools, also in namespaces. Built-in tools are named as ignored.",
           read_tools),
     Field("tool_choice", Literal["none", "auto", "required"] | ChosenTool,
           "Whether to call a tool, which one, or from which `allowed_tools`.", read_tool_choice),
-    Field("parallel_tool_calls", bool, "Allow several calls in one answer. Default true."),
+    fields.PARALLEL_TOOL_CALLS,
     Field("reasoning.effort", fields.Effort, "For the template. `none` turns thinking off.",
           into("reasoning_effort")),
     fields.THINKING_BUDGET,
@@ -261,6 +246,6 @@ FIELDS = (
     inert("max_tool_calls", "It counts built-in tools, which never run."),
     inert("image", "Only text is served."),
     *map(inert, ("access_programs", "storage_routing", "client_metadata")),
-    *(row for row in fields.CHOICES if row.name in INERT),
+    *fields.INERT,
 )
 # fmt: on

@@ -7,7 +7,7 @@ from protocol.messages import Detokenize, Detokenized
 from router.contract import fields
 from router.contract.field import Field
 from router.contract.tokens import read_prompt, token_ids
-from router.exchange import Route
+from router.dialects.route import Route
 
 
 class Tokenize(Route):
@@ -44,9 +44,8 @@ class Detokenizer(Route):
     )
 
     async def respond(self) -> None:
-        tokens = list(self.checked.options.token_ids)
+        tokens = list(self.options.token_ids)
         reply: Detokenized = await self.pool.call(lambda call: Detokenize(call, tokens))
-        for problem in reply.problems:
-            self.checked.add(problem)
-        self.checked.raise_problems()
+        self.checked.add(*reply.problems)
+        self.finish_checks()
         await self.exchange.send_json({"prompt": reply.text})

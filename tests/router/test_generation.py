@@ -92,6 +92,22 @@ def test_prompt_lists_and_n_are_indexed_and_counted_once(client):
     assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (2, 24)
 
 
+@pytest.mark.parametrize("start", [{"prompt": "Hi"}, {"messages": user()}], ids=["text", "chat"])
+def test_chunks_that_are_encoded_once_equal_those_built_for_each_token(server, start):
+    ask = start | {"n": 2, "temperature": 2, "seed": 3, "max_tokens": 20, "request_id": "same"}
+    ask |= {"thinking_token_budget": 2, "stream_options": {"include_usage": True}}
+
+    def chunks(**more):
+        *chunks, _ = server.client("thinker").chunks(**ask, **more)
+        for chunk in chunks:
+            for holder in (chunk, chunk["choices"][0]):
+                for key in ("created", "token_ids", "prompt_token_ids"):
+                    holder.pop(key, None)
+        return sorted(chunks, key=lambda chunk: chunk["choices"][0]["index"])
+
+    assert chunks() == chunks(return_token_ids=True)
+
+
 def test_a_drawn_seed_replays_the_answer(client):
     ask = {"prompt": "Once", "temperature": 1.5, "max_tokens": 6}
     first, second = client.post(**ask), client.post(**ask, seed=-1)

@@ -11,7 +11,7 @@ from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from protocol.messages import CallDelta, Delta
-from router.contract.validation import Options
+from router.contract.validation import Checked
 from router.dialects.messages import Messages
 from tests.router.agents import CITY, ENDLESS, Place, chat_with_calls
 from tests.server import CAT, EOS, events, user
@@ -148,12 +148,11 @@ def test_parallel_calls_can_be_disabled(post, single):
 
 
 def test_one_token_can_end_a_call_and_begin_the_next_blocks():
-    dialect = Messages(SimpleNamespace(pool=None, checked=None))
-    dialect.request_id, dialect.options = "r", Options()
+    dialect = Messages(SimpleNamespace(request_id="r"), None, "model", Checked(()))
     first = Delta(1, 0, 0, 7, text="Well", reasoning="Hm", calls=[CallDelta(0, "f", '{"a": ')])
     second = Delta(1, 0, 1, 7, text="and", calls=[CallDelta(0, None, "1}"), CallDelta(1, "g", "")])
     for delta in (first, second):
-        list(dialect.events(0, delta))
+        dialect.events(0, delta)
     assert [(block.name or block.kind, block.text) for block in dialect.blocks] == [
         *(("reasoning", "Hm"), ("text", "Well"), ("f", '{"a": 1}')),
         *(("text", "and"), ("g", "")),

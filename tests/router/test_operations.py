@@ -4,6 +4,7 @@ import jsonschema
 import pytest
 
 from router.dialects import ROUTES
+from router.metrics import Metrics
 from tests.server import CAT, COMPLETIONS, THE, until
 
 
@@ -29,6 +30,20 @@ def test_metrics_count_what_happened(server):
     for gauge in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"):
         assert {sample.value for sample in server.samples(f"vllm:{gauge}")} == {0}
     assert read("cache_config_info") == [1] and server.samples("vllm:num_preemptions_total")
+
+
+def test_a_histogram_is_cumulative_and_a_bound_is_inside_its_bucket():
+    metrics, name = Metrics(), "inter_token_latency_seconds"
+    for seconds in (0.001, 0.005, 0.006, 1, 10_000):
+        metrics.engines["m", "0"].histograms[name].observe(seconds)
+
+    def read(suffix, **labels):
+        labels |= {"model_name": "m", "engine": "0"}
+        return metrics.registry.get_sample_value(f"vllm:{name}_{suffix}", labels)
+
+    bounds = ("0.005", "0.01", "0.75", "1.0", "2560.0", "+Inf")
+    assert [read("bucket", le=bound) for bound in bounds] == [2, 3, 3, 4, 4, 5]
+    assert (read("count"), read("sum")) == (5, pytest.approx(10_001.012))
 
 
 def test_status_shows_separate_processes(server):

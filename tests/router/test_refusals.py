@@ -5,6 +5,7 @@ import pytest
 from router.dialects.completions import Completions
 from tests.server import CAT, CHAT, COMPLETIONS, THE, VOCABULARY, user
 
+GO = {"type": "function", "function": {"name": "go"}}
 STARTS = pytest.mark.parametrize(
     "start", [{"prompt": "Hi"}, {"messages": user()}], ids=["text", "chat"]
 )
@@ -63,6 +64,7 @@ def test_one_400_names_everything_in_the_tables_order(client):
         ({"messages": user(), "max_completion_tokens": 0}, "max_completion_tokens"),
         ({"prompt": "a", "min_tokens": 17}, "min_tokens"),
         ({"prompt": "a", "seed": 2**63}, "seed"),
+        ({"prompt": "a", "seed": "9" * 30}, "seed"),
         ({"prompt": "a", "stop": ["x"] * 65}, "stop"),
         ({"prompt": "a", "vllm_xargs": {"a": {"b": 1}}}, "vllm_xargs"),
         (
@@ -77,6 +79,15 @@ def test_one_400_names_everything_in_the_tables_order(client):
         ({"messages": user() * 10_001}, "messages"),
         ({"messages": user(), "top_logprobs": 1}, "top_logprobs"),
         ({"messages": user(), "tool_choice": "required"}, "tool_choice"),
+        ({"messages": user(), "tools": [GO, GO]}, "tools"),
+        (
+            {"messages": user(), "tools": [GO], "tool_choice": {"function": {"name": "x"}}},
+            "tool_choice",
+        ),
+        (
+            {"messages": user(), "continue_final_message": True, "add_generation_prompt": True},
+            "continue_final_message",
+        ),
     ],
 )
 def test_a_bad_field_is_named(client, body, param):
@@ -107,6 +118,16 @@ def test_what_is_ignored_is_named_as_text_and_logged_once(server):
     assert server.log.count("colour%0D%0Ax-evil") == 1
 
 
+def test_a_repeated_key_that_loses_a_value_is_named(server):
+    bias = f'{{"{CAT}": -100, "{THE}": 1, "{THE}": 1, "{CAT}": 100}}'
+    body = f'"max_tokens": 9, "n": null, "n": 1, "logit_bias": {bias}, "max_tokens": 2'
+    reply = server.http.post(
+        COMPLETIONS, content=f'\ufeff{{"model": "smol", "prompt": "Hi", {body}}}'
+    )
+    assert reply.json()["choices"][0]["text"] == " cat cat"
+    assert reply.headers["x-baton-ignored"] == f"{CAT}, max_tokens"
+
+
 @pytest.mark.parametrize(
     ("content", "status", "words"),
     [
@@ -116,6 +137,7 @@ def test_what_is_ignored_is_named_as_text_and_logged_once(server):
         (b'{"prompt": "\xff"}', 400, "not valid JSON"),
         (b'{"prompt": "\\ud83d"}', 400, "lone surrogate"),
         (b'{"temperature": NaN}', 400, "not valid JSON"),
+        (b'{"guided_json": {"maximum": 1e999}}', 400, "out of range"),
         (b"[" * 100_000, 400, "nested too deeply"),
         (b'{"model": "smol", "guided_json": ' + b'{"a":' * 70 + b"1" + b"}" * 71, 400, "64 levels"),
         (b'{"model": "smol", "prompt": [' + b"9" * 30 + b"]}", 400, "64 bits"),
@@ -124,6 +146,7 @@ def test_what_is_ignored_is_named_as_text_and_logged_once(server):
         (b'{"prompt": "a"}', 400, "must be one of"),
         (b"[" + b"[]," * 2**20 + b"1]", 413, "arrays and objects"),
         (b"[" + b"1," * (2**22 + 1) + b"1]", 413, "4194304 values"),
+        (b"[" + b'"",' * 2**20 + b'""]', 413, "strings and keys"),
         (b" " * (2**25 + 1), 413, "max_body_bytes"),
     ],
     ids=lambda value: str(value)[:30],

@@ -74,6 +74,25 @@ def test_a_named_call_streams_its_id_and_name_first_and_then_its_arguments(smol)
     assert json.loads(arguments) == {"value": "Ærø"}
 
 
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_allowed_tools_narrows_the_choice(thinker, name):
+    def only(*names):
+        allowed = {"mode": "required", "tools": list(map(named, names))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+
+    ask = BRIEF | {"messages": user(), "tools": [tool(each, {"const": 1}) for each in "ab"]}
+    reply = thinker.post(**ask, tool_choice=only(name), parallel_tool_calls=False, max_tokens=200)
+    (call,) = reply.json()["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["name"] == name and "x-baton-ignored" not in reply.headers
+    for choice, words in [
+        (only(name, "absent"), "allows ['absent']"),
+        (only(), "allows none"),
+        ({"type": "allowed_tools"}, "needs the key allowed_tools"),
+    ]:
+        error = thinker.refused(**ask, tool_choice=choice)
+        assert error["param"] == "tool_choice" and words in error["message"]
+
+
 def test_reasoning_and_parallel_calls_fold_into_the_whole_answer_with_their_ids(server):
     body = BRIEF | {"model": "thinker", "messages": user(), "request_id": "same", "temperature": 0}
     body |= {"tools": [tool("go", {"const": 1})], "tool_choice": "required", "max_tokens": 200}
