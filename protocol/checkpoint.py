@@ -14,14 +14,31 @@ def locate(name: str, revision: str | None = None, *, weights: bool = False) -> 
     """A folder as it is, or a hub model's snapshot, downloaded where need be."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
-    patterns = TEXT_FILES + WEIGHT_FILES if weights else TEXT_FILES
+    wanted = TEXT_FILES + WEIGHT_FILES if weights else TEXT_FILES
     # Subfolders hold other formats of the same weights, with configs of their own.
     others = ["*/*.json", "*/*.safetensors"]
-    return Path(
-        snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=others)
-    )
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=wanted, ignore_patterns=others
+            )
+        )
+    except errors.GatedRepoError:
+        fault = f"is gated: ask for access at https://huggingface.co/{name}, then {log_in}"
+    except errors.RevisionNotFoundError:
+        fault = f"has no revision {revision}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        fault = f"is neither a folder nor a model on the hub. If it is private, {log_in}"
+    except OSError as error:  # a mirror's 404 too, which does not say what it lacks
+        cause = str(error).strip().partition("\n")[0]
+        fault = (
+            f"cannot be downloaded at revision {revision or 'main'} ({cause}). Check the name, "
+            f"the revision and the network; for a private or gated model, {log_in}"
+        )
+    raise StartupError(f"{name} {fault}.")
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:
