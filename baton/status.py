@@ -3,18 +3,19 @@
 import argparse
 import json
 from collections import defaultdict
+from collections.abc import Iterable
 from time import monotonic, sleep
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console, Group
 from rich.live import Live
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from baton.remote import Remote, RemoteError, add_options, printable
 
-COLUMNS = ("model", "actor", "state", "node", "pid", "running", "waiting", "kv", "restarts")
+COLUMNS = ("actor", "state", "node", "pid", "running", "waiting", "kv", "restarts")
 STATES = {"ready": "green", "down": "red"}
 WATCH_SECONDS = 2
 
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
     else:
         console = Console()
         console.width = console.width if console.is_terminal else 1000  # a pipe gets whole rows
-        console.print(_table(status), Text(f"Since the start: {_summary(_totals(remote))}"))
+        console.print(_tables(status), Text(f"Since the start: {_summary(_totals(remote))}"))
     remote.get("/health")
     return 0
 
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> int:
 def _watch(remote: Remote) -> None:
     """Until Ctrl-C. It outlasts a restart of the server."""
     before, then = _totals(remote), monotonic()
-    with Live(_table(remote.get("/status")), auto_refresh=False) as live:
+    with Live(_tables(remote.get("/status")), auto_refresh=False) as live:
         while True:
             sleep(WATCH_SECONDS)
             try:
@@ -54,18 +55,24 @@ def _watch(remote: Remote) -> None:
                 recent = defaultdict(float, {k: max(0, v - before[k]) for k, v in totals.items()})
                 rate = recent["vllm:generation_tokens_total"] / (now - then)
                 line = Text(f"{rate:.0f} tokens/s. In {now - then:.0f} s: {_summary(recent)}")
-                live.update(Group(_table(remote.get("/status")), line), refresh=True)
+                live.update(Group(_tables(remote.get("/status")), line), refresh=True)
                 before, then = totals, now
             except RemoteError as error:
                 live.update(Text(str(error), "red"), refresh=True)
 
 
-def _table(status: dict[str, list[dict[str, Any]]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for name in COLUMNS:
-        table.add_column(name.upper(), overflow="fold", no_wrap=name != "model")
-    members = status["workers"] + status["postprocess"]
-    for member in sorted(members, key=lambda member: member["model"]):
+def _tables(status: dict[str, list[dict[str, Any]]]) -> Group:
+    """One under each model's name, since a hub name leaves 80 columns no room for the rest."""
+    members, parts = status["workers"] + status["postprocess"], list[Text | Table]()
+    for model in sorted({member["model"] for member in members}):
+        parts += [Text(printable(model), "bold"), _table(m for m in members if m["model"] == model)]
+    return Group(*parts)
+
+
+def _table(members: Iterable[dict[str, Any]]) -> Table:
+    columns = (Column(name.upper(), overflow="fold") for name in COLUMNS)
+    table = Table(*columns, box=None, pad_edge=False)
+    for member in members:
         row = member | {"actor": f"{member.get('role', 'postprocess')} {member['index']}"}
         if member.get("num_blocks"):
             row["kv"] = f"{member['used_blocks'] / member['num_blocks']:.0%}"

@@ -113,17 +113,23 @@ def test_an_absent_server_or_a_bad_url_is_one_line(baton, command):
 def test_the_key_comes_from_a_flag_or_the_environment(baton, monkeypatch):
     with locked_router() as url:
         assert "Give --api-key" in baton(url, "status", "--api-key", "wrong", code=1).err
-        assert "RESTARTS" in baton(url, "status", "--api-key", KEY).out
+        assert "answers 0;" in baton(url, "status", "--api-key", KEY).out
         monkeypatch.setenv("BATON_API_KEY", KEY)
-        assert "RESTARTS" in baton(url, "status").out
+        assert "answers 0;" in baton(url, "status").out
 
 
 def test_status_has_a_row_for_each_actor_and_the_totals(baton, server):
     server.wait_ready()
     members = server.members() + server.members("postprocess")
-    _, *rows, totals = baton(server.url, "status").out.splitlines()
+    *lines, totals = baton(server.url, "status").out.splitlines()
+    rows = []
+    for words in map(str.split, lines):
+        if len(words) == 1:
+            (model,) = words
+        elif words[0] != "ACTOR":
+            rows.append((model, words[0], words[4]))
     expected = [(m["model"], m.get("role", "postprocess"), str(m["pid"])) for m in members]
-    assert sorted((row[0], row[1], row[5]) for row in map(str.split, rows)) == sorted(expected)
+    assert sorted(rows) == sorted(expected) and max(map(len, lines)) <= 80
     assert f"output tokens {server.metric('vllm:generation_tokens_total'):,.0f};" in totals
     assert json.loads(baton(server.url, "status", "--json").out).keys() == {
         "workers",
