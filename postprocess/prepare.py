@@ -152,6 +152,8 @@ class _Preparation:
             self.refuse("chat_template_kwargs", f"cannot set {', '.join(reserved)}")
         self.reply.ignored += [f"chat_template_kwargs.{k}" for k in variables if k not in read]
         if effort := chat.reasoning_effort:
+            if variables.get("reasoning_effort", effort) != effort:
+                self.reply.ignored.append("chat_template_kwargs.reasoning_effort")
             variables["reasoning_effort"] = effort
             switched = variables.setdefault("enable_thinking", effort != "none")
             turned_off = effort == "none" and not switched and "enable_thinking" in read

@@ -160,6 +160,12 @@ def test_what_the_model_cannot_honour_is_named(family):
     assert ignored("qwen3", "none") == ignored("harmony", "high") == [colour]
 
 
+def test_an_effort_that_the_field_overrides_is_named(family):
+    for effort, ignored in (("high", []), ("low", ["chat_template_kwargs.reasoning_effort"])):
+        asked = chat(reasoning_effort="high", chat_template_kwargs={"reasoning_effort": effort})
+        assert prepared(family("harmony"), chat=asked).ignored == ignored
+
+
 def test_reasoning_effort_reaches_the_template(family):
     def prompt(name, effort):
         (ids,) = prepared(family(name), chat=chat(reasoning_effort=effort)).prompts
