@@ -23,6 +23,7 @@ from protocol.settings import ModelSettings, ServerSettings
 KEYS = {key.name: key for kind in (ServerSettings, ModelSettings) for key in structs.fields(kind)}
 SERVER_KEYS = set(ServerSettings.__struct_fields__)
 SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "max_body_bytes"}
+PATHS = {"model", "tokenizer", "chat_template", "generation_config", "ssl_keyfile", "ssl_certfile"}
 POSITIVE = {*SIZES, "threads_per_worker"}  # msgspec cannot bound a value that may be None
 SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?([kmgt])(i?b?)", re.IGNORECASE)
 FLAG = re.compile(r"^(?!-h$)--?[a-z][\w-]*")
@@ -195,6 +196,8 @@ def _convert(key: str, value: Any) -> Any:
             )
         elif KEYS[key].type.__origin__ in (int, float, int | None):
             value = _number(key, word)
+        elif key in PATHS:
+            value = os.path.expanduser(value)
         elif key == "dtype":
             value = DTYPES.get(word, word)
     match kind, value:

@@ -13,10 +13,11 @@ from typing import Any
 
 import uvicorn
 
-from baton import __version__, banner, hub, resources
+from baton import __version__, banner, resources
 from baton.config import Config, load_config
 from baton.supervisor import POOL_SIZES, Supervisor
 from baton.tasks import first, in_thread
+from protocol.checkpoint import locate
 from protocol.errors import StartupError
 from protocol.messages import Network
 from protocol.settings import ModelSettings
@@ -98,7 +99,7 @@ class Deployment:
         for pool, settings in zip(pools, models, strict=True):
             pool.settings = settings
             if not self._joined:  # on a cluster, each worker's node downloads for itself
-                await in_thread(hub.download, settings)
+                await in_thread(locate, settings.model, settings.revision, weights=True)
         self._supervisors = [Supervisor(pool) for pool in pools]
         starts = asyncio.gather(*(supervisor.start() for supervisor in self._supervisors))
         await first([starts, banner.show_loading(pools)])

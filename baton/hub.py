@@ -1,11 +1,8 @@
-"""Gets a model's files before any actor needs them, and says plainly why it cannot."""
+"""Checks a model's small files before Ray starts, and pins the model to one commit."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 from msgspec import structs
 
@@ -19,43 +16,18 @@ from workers.models import check_architecture
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-@contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise StartupError(
-            f"{name} is gated: ask for access at https://huggingface.co/{name}, then {log_in}."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise StartupError(f"{name} has no such revision.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise StartupError(
-            f"{name} is neither a folder nor a model on the hub. If it is private, {log_in}."
-        ) from None
-    except OSError as error:
-        cause = str(error).strip().splitlines()[0]
-        raise StartupError(
-            f"{name} is no folder, and cannot be downloaded ({cause}). Check the name and the "
-            f"network; for a private or gated model, {log_in}."
-        ) from None
-
-
 def resolve(settings: ModelSettings) -> tuple[ModelSettings, dict[str, Any]]:
     """The settings pinned to one commit, and the sampling defaults. No weight is fetched yet."""
-    name = str(Path(settings.model).expanduser()) if settings.model[0] == "~" else settings.model
-    with _explained(name), disable_progress_bars():
+    name, local = settings.model, Path(settings.model).is_dir()
+    if local and settings.revision:
+        raise StartupError(f"revision: {name} is a folder, which has no revisions.")
+    with disable_progress_bars():
         folder = locate(name, settings.revision)
+        if settings.tokenizer and not settings.skip_tokenizer_init:
+            locate(settings.tokenizer)
     if not (config := read_json(folder, "config.json")):
         raise StartupError(f"{name} has no config.json: Baton reads Hugging Face checkpoints.")
     check_architecture(config)
-    if settings.tokenizer and not settings.skip_tokenizer_init:
-        with _explained(settings.tokenizer):
-            locate(settings.tokenizer)
-    local = Path(name).is_dir()
-    if local and settings.revision:
-        raise StartupError(f"revision: {name} is a folder, which has no revisions.")
     pinned = structs.replace(
         settings,
         model=str(folder.resolve()) if local else name,
@@ -63,11 +35,6 @@ def resolve(settings: ModelSettings) -> tuple[ModelSettings, dict[str, Any]]:
         served_model_name=settings.names,
     )
     return pinned, _sampling_defaults(settings.generation_config, folder)
-
-
-def download(settings: ModelSettings) -> None:
-    with _explained(settings.model):
-        locate(settings.model, settings.revision, weights=True)
 
 
 def _sampling_defaults(source: str, folder: Path) -> dict[str, Any]:

@@ -102,6 +102,8 @@ class Supervisor:
             return StartupError(
                 f"{member} died while starting, perhaps for lack of memory: {cause}"
             )
+        if isinstance(error, StartupError) and self._joined and member.node:
+            return StartupError(f"on the node {member.node}: {error}")
         return error
 
     async def _live(self, member: Member) -> None:

@@ -19,14 +19,14 @@ async def first(work: Iterable[Awaitable[Any]]) -> None:
             task.cancel()
 
 
-async def in_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+async def in_thread(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """As `asyncio.to_thread`, but work that never ends does not hold up the exit."""
     result: Future[Any] = Future()
     result.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
-            result.set_result(function(*arguments))
+            result.set_result(function(*arguments, **options))
         except Exception as error:
             result.set_exception(error)
 

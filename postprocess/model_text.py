@@ -7,7 +7,6 @@ from postprocess.grammars.lark import Markers
 from postprocess.templates import Template, find_templates
 from postprocess.tokenizer import Tokenizer
 from protocol.checkpoint import end_token_ids, locate, read_json
-from protocol.errors import StartupError
 from protocol.messages import Vocabulary
 from protocol.settings import ModelSettings
 
@@ -16,13 +15,7 @@ class ModelText:
     def __init__(self, settings: ModelSettings) -> None:
         model_folder = folder = locate(settings.model, settings.revision)
         if settings.tokenizer not in (None, settings.model):
-            try:
-                folder = locate(settings.tokenizer)
-            except (OSError, ValueError) as error:
-                raise StartupError(
-                    f"`tokenizer` is {settings.tokenizer!r}, which is no folder "
-                    f"and cannot be fetched from the hub: {error}"
-                ) from error
+            folder = locate(settings.tokenizer)
         self.tokenizer = tokenizer = Tokenizer(folder)
 
         size = len(tokenizer.token_bytes)

@@ -134,6 +134,12 @@ def test_too_few_gpus_is_an_error_by_the_deadline(hosts, tiny):
     assert said.endswith("6 CPU needed, 4 available; 6 GPU needed, 4 available.\n")
 
 
+def test_a_node_that_cannot_start_an_actor_is_named(hosts, tiny):
+    flags = "--ray-address auto --device cpu --chat-template absent.jinja"
+    said = hosts[1].run(*BATON, "serve", tiny, *flags.split(), code=1)
+    assert f"baton: on the node {HEAD}: `chat_template` is" in said and "Traceback" not in said
+
+
 def test_each_rank_gets_a_gpu_of_its_own_and_a_group_stays_on_one_node(hosts):
     said = hosts[0].run(sys.executable, Path(__file__).with_name("gpu_placement.py"))
     sharded, *single = json.loads(said.splitlines()[-1])

@@ -55,6 +55,14 @@ def test_text_that_looks_like_a_number_stays_text(load):
     assert (config.models[0].names, config.models[0].revision) == (("1.10", "no"), "12e4567")
 
 
+def test_a_path_may_start_from_home(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    config = load("model: ~/m\nchat_template: ~/t.jinja\nssl_certfile: ~/c.pem")
+    (model,) = config.models
+    paths = model.model, model.chat_template, config.server.ssl_certfile
+    assert paths == ("/home/me/m", "/home/me/t.jinja", "/home/me/c.pem")
+
+
 def test_flags_override_the_file_and_entries_override_both(load):
     content = """
     max_num_seqs: 4

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import httpx
+import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
@@ -49,14 +50,22 @@ def test_too_little_memory(tiny):
     assert "kv_cache_memory_bytes" in fail_to_start(tiny, "--kv-cache-memory-bytes", "1K")
 
 
-def test_a_gated_model_says_how_to_log_in(monkeypatch):
-    def gated(*_):
-        response = httpx.Response(401, request=httpx.Request("GET", "http://localhost"))
-        raise errors.GatedRepoError("gated", response=response)
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (errors.GatedRepoError, "org/model is gated.*hf auth login"),
+        (errors.RevisionNotFoundError, "org/model has no revision v9"),
+        (errors.HfHubHTTPError, "org/model cannot be downloaded at revision v9"),  # a mirror's
+    ],
+)
+def test_the_hubs_refusal_is_explained(monkeypatch, kind, message):
+    def refuse(*_, **__):
+        response = httpx.Response(404, request=httpx.Request("GET", "http://localhost"))
+        raise kind("No.", response=response)
 
-    monkeypatch.setattr(hub, "locate", gated)
-    with pytest.raises(StartupError, match=r"org/model is gated.*hf auth login"):
-        hub.resolve(ModelSettings(model="org/model"))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(StartupError, match=message):
+        hub.resolve(ModelSettings(model="org/model", revision="v9"))
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")

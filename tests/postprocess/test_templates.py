@@ -156,6 +156,7 @@ def test_a_requests_variables_override_the_deployments(tmp_path):
     [
         ({"chat_template": "missing.jinja"}, "no file.*chatml"),
         ({"chat_template": "{% if %}"}, "not valid Jinja"),
+        ({"tokenizer": "/on/another/node"}, "/on/another/node is neither a folder"),
         ({"tool_call_parser": "nope"}, "tool_call_parser.*hermes.*mistral"),
         ({"reasoning_parser": "nope"}, "reasoning_parser.*deepseek_r1"),
     ],
