@@ -19,6 +19,7 @@ from protocol.settings import ModelSettings
 from workers import memory
 from workers.backends import create_backend
 from workers.backends.interface import Batch
+from workers.engine.drafts import CHEAP_ROWS
 from workers.models import check_architecture
 from workers.models.decoder import Decoder
 from workers.models.tensors import FileTensors, RandomTensors
@@ -27,7 +28,6 @@ from workers.parallel import Group
 ALONE = Rank()
 STEP_TOKENS = {"cpu": 2048, "cuda": 8192}
 SAMPLER_COPIES = 4  # of a step's logits: themselves, processed, logprobs and scratch
-DRAFT_ROWS = 64  # the most rows of logits in a step that checks drafts
 GRAPH_RESERVE = 2**29  # for CUDA graphs and their activations
 
 
@@ -136,7 +136,7 @@ class Runner:
     def _gpu_room(self, length: int) -> int:
         """What is left for the cache, after running the largest step that can come."""
         tokens, block_size = self.max_batched_tokens, self.backend.block_size
-        rows = min(max(self.settings.max_num_seqs, DRAFT_ROWS), tokens)
+        rows = min(max(self.settings.max_num_seqs, CHEAP_ROWS["cuda"]), tokens)
         batch = _largest_batch(tokens, length, block_size, self.backend.device)
         self.model.allocate(batch.block_tables.shape[1], length)
         torch.cuda.reset_peak_memory_stats()

@@ -1,4 +1,4 @@
-"""An answer's bits depend on its request alone."""
+"""An answer's bits depend on its request alone. With a GPU, this runs on it."""
 
 import functools
 import random
@@ -41,7 +41,12 @@ FEATURES = [
 ]
 
 
+def runner_with(**settings):
+    return shared_runner(device="cuda" if torch.cuda.is_available() else "cpu", **settings)
+
+
 def engine_with(runner=None, **settings):
+    runner = runner or runner_with()
     return tiny_engine(runner, tiny_vocabulary(), logits_processors=PLUGINS, **settings)
 
 
@@ -78,11 +83,11 @@ def test_under_any_batch_chunks_cache_preemption_threads_speculation_and_overlap
     mode = "processed_logprobs" if seed % 4 == 3 else "raw_logprobs"
     attempts, expected = calm(mode)
     tight, threads = seed % 2, 2 if seed == 12 else 1
-    runner = shared_runner(threads_per_worker=threads)
+    runner = runner_with(threads_per_worker=threads)
     if tight:
         block_bytes = runner.read_blocks([0]).nbytes
         memory = -(-256 // runner.backend.block_size) * block_bytes
-        runner = shared_runner(
+        runner = runner_with(
             threads_per_worker=threads, kv_cache_memory_bytes=memory, max_model_len=160
         )
     torch.set_num_threads(threads)

@@ -113,4 +113,4 @@ class CudaBackend(Backend):
     draw = staticmethod(sampling.draw)
 
     def capture(self, forward: Forward, max_num_seqs: int, max_blocks: int) -> Forward:
-        return Graphs(forward, max_num_seqs, max_blocks, self.device)
+        return Graphs(self, forward, max_num_seqs, max_blocks)

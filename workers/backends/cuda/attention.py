@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workers.backends.cuda import chain
 from workers.backends.interface import Attention, Batch
 
 SPLIT = tl.constexpr(256)
@@ -76,6 +77,8 @@ def _attend(
     ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of rows: (token, query head) pairs of one sequence that share a KV head."""
+    chain.start_next()
+    chain.wait()
     # Sequence s owns the tiles from query_starts[s] * GROUP // ROWS + s on, which is always enough.
     tile, kv_head, seq = tl.program_id(0), tl.program_id(1), -1
     for base in range(0, num_seqs, 256):
@@ -86,7 +89,7 @@ def _attend(
     num_tokens = tl.load(query_starts + seq + 1) - first_token
     first_row = (tile - first_token * GROUP // ROWS - seq) * ROWS
     past = tl.load(seq_lens + seq) - num_tokens
-    begin = tl.maximum(past + first_row // GROUP + 1 - window, 0)
+    begin = 0 if window is None else tl.maximum(past + first_row // GROUP + 1 - window, 0)
     end = past + tl.minimum((first_row + ROWS - 1) // GROUP + 1, num_tokens)
     num_lanes = tl.minimum((end + SPLIT - 1) // SPLIT, LANES)
     if (first_row >= num_tokens * GROUP) | (tl.program_id(2) >= num_lanes):
@@ -104,18 +107,23 @@ def _attend(
     for lane in range(tl.program_id(2), num_lanes, tl.num_programs(2)):
         lane_peak, lane_mass, lane_total = _start(None, heads, DIMS)
         for index in range(_lane_keys(lane, begin) // KEYS * KEYS, _lane_keys(lane, end), KEYS):
-            keys = tl.arange(0, KEYS) + index + (lane + index // SPLIT * (LANES - 1)) * SPLIT
+            first_key = index + (lane + index // SPLIT * (LANES - 1)) * SPLIT
+            keys = first_key + tl.arange(0, KEYS)
             blocks = tl.load(block_table + keys // BLOCK, keys < end, 0).to(tl.int64)
             slots = (blocks * (2 * KV_HEADS) + kv_head) * BLOCK + keys % BLOCK
             # Unwritten slots may hold NaN, which even a weight of zero would let through.
             written = (keys < end)[:, None] & (dims < DIM)
             k = tl.load(cache + slots[:, None] * DIM + dims, written, 0.0)
             v = tl.load(cache + (slots[:, None] + KV_HEADS * BLOCK) * DIM + dims, written, 0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
-            age = positions[:, None] - keys[None, :]
-            scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
-            top = tl.maximum(lane_peak, tl.max(scores, 1))
-            weights, old = tl.exp2(scores - top[:, None]), tl.exp2(lane_peak - top)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+            places, own = tl.arange(0, KEYS)[None, :], (positions - first_key)[:, None]
+            seen = places <= own
+            if window is not None:
+                seen &= places > own - window
+            scores = tl.where(seen, scores, -float("inf"))
+            top = tl.maximum(lane_peak, tl.max(scores, 1) * (scale * LOG2_E))
+            weights = tl.exp2(tl.fma(scores, scale * LOG2_E, -top[:, None]))
+            old = tl.exp2(lane_peak - top)
             lane_peak, lane_mass = top, lane_mass * old + tl.sum(weights, 1)
             lane_total = tl.dot(
                 weights.to(v.dtype), v, lane_total * old[:, None], input_precision="ieee"
@@ -136,6 +144,8 @@ def _merge(
     positions: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, SOME_HEADS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
+    chain.start_next()
+    chain.wait()
     token, dims = tl.program_id(0), tl.arange(0, DIMS)[None, :]
     heads = tl.minimum(tl.program_id(1) * SOME_HEADS + tl.arange(0, SOME_HEADS), HEADS - 1)
     at = token * HEADS + heads
@@ -151,15 +161,20 @@ def _merge(
     tl.store(out + at[:, None] * DIM + dims, total / mass[:, None], dims < DIM)
 
 
+def _tile(dtype: torch.dtype, dims: int) -> tuple[int, int, int, int]:
+    """Rows, keys, stages and warps."""
+    # Float32 operands pass through registers, which only a small tile fits.
+    rows, keys = (16, 16) if dtype == torch.float32 else (64, 32)
+    # The block table takes half of the stages. Five load keys two tiles ahead, where they fit.
+    return rows, keys, 5 if dims <= 128 else 3, 4
+
+
 def attend(queries: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
     """Launches depend only on the numbers of tokens and sequences, so a graph can hold them."""
     tokens, seqs = len(queries), len(batch.seq_lens)
     group = layer.num_heads // layer.num_kv_heads
     dims = max(16, triton.next_power_of_2(layer.head_dim))
-    # Float32 operands pass through registers, which only a small tile fits.
-    rows, keys = (16, 16) if queries.dtype == torch.float32 else (64, min(64, 8192 // dims))
-    # The block table takes half of the stages. Five load keys two tiles ahead, where they fit.
-    stages = 5 if dims <= 128 else 3
+    rows, keys, stages, warps = _tile(queries.dtype, dims)
     tiles = tokens * group // rows + seqs
     spread = min(max(SPREAD_PROGRAMS // (tiles * layer.num_kv_heads), 1), LANES.value)
     spread = spread if tokens <= MAX_SPREAD_TOKENS else 1
@@ -171,13 +186,13 @@ def attend(queries: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Te
     _attend[(tiles, layer.num_kv_heads, spread)](
         queries, cache, layer.sinks, out, lane_sums, lane_totals,
         batch.query_starts, batch.seq_lens, batch.block_tables, batch.block_tables.stride(0),
-        seqs, layer.window or 2**30, float(layer.scale),
+        seqs, layer.window, float(layer.scale),
         group, layer.num_kv_heads, layer.head_dim, cache.shape[3], rows, keys, dims,
-        num_stages=stages, enable_fp_fusion=False,
+        num_stages=stages, num_warps=warps, **chain.options(),
     )  # fmt: skip
     # Launched even with no tokens, which runs nothing, so that any first step compiles it.
     _merge[(spread_tokens, triton.cdiv(layer.num_heads, 8))](
         lane_sums, lane_totals, layer.sinks, out, batch.positions,
-        layer.num_heads, layer.head_dim, 8, dims, enable_fp_fusion=False,
+        layer.num_heads, layer.head_dim, 8, dims, **chain.options(),
     )  # fmt: skip
     return out

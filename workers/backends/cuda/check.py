@@ -8,6 +8,7 @@ from torch import Tensor
 from protocol.errors import StartupError
 from protocol.settings import ModelSettings
 from workers.backends.cuda import matmul
+from workers.backends.cuda.tiles import tiles_for
 from workers.backends.interface import Attention, Backend, Batch, Norm, Weights
 from workers.backends.reference import ReferenceBackend
 
@@ -55,7 +56,7 @@ def _tiles_agree(backend: Backend) -> bool:
     matrix = backend.pack(Weights([weight]))
     first, *others = (
         matmul.launch(x, matrix, None, x.new_empty(64, 64, dtype=torch.float32), None, tile)
-        for tile in matmul.tiles_for(matrix)
+        for tile in tiles_for(backend.dtype)
     )
     return all(torch.equal(first, other) for other in others)
 

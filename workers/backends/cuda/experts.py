@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workers.backends.cuda import chain
 from workers.backends.cuda.matmul import Groups, Matrix, multiply
 from workers.backends.cuda.sampling import LOWEST_KEY, id_of, keys_of
 
@@ -42,6 +43,8 @@ def _route(
     RENORMALIZE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Enter choice `row * TOP_K + rank` in its expert's list, and store its share."""
+    chain.start_next()
+    chain.wait()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     experts = tl.arange(0, ALL_EXPERTS)[None, :]
     inside = (rows < num_rows) & (experts < EXPERTS)
@@ -68,6 +71,8 @@ def _combine(
     results: tl.tensor, shares: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
     WIDTH: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    chain.start_next()
+    chain.wait()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < num_rows) & (columns < WIDTH)
@@ -88,13 +93,13 @@ def mix(
     counts = x.new_zeros(count, dtype=torch.int32)
     _route[(triton.cdiv(rows, 8),)](
         router_logits, shares, members, counts, rows, count,
-        max(16, triton.next_power_of_2(count)), top_k, renormalize, 8, enable_fp_fusion=False,
+        max(16, triton.next_power_of_2(count)), top_k, renormalize, 8, **chain.options(),
     )  # fmt: skip
     inner, results = x.new_empty(rows * top_k, gated.width), x.new_empty(rows * top_k, down.width)
     multiply(x, gated, None, inner, Groups(members, counts, top_k))
     multiply(inner, down, None, results, Groups(members, counts, 1))
     out = x.new_empty(rows, down.width)
     _combine[(triton.cdiv(rows, 8), triton.cdiv(down.width, 128))](
-        results, shares, out, rows, down.width, top_k, 8, 128, enable_fp_fusion=False
+        results, shares, out, rows, down.width, top_k, 8, 128, **chain.options()
     )
     return out

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from workers.backends.interface import Batch, Forward
+from workers.backends.interface import Backend, Batch, Forward
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
 
@@ -19,9 +19,9 @@ class Graphs:
     """A `Forward`. With no GPU it pads all the same, and calls the model in place of a replay."""
 
     def __init__(
-        self, forward: Forward, max_num_seqs: int, max_blocks: int, device: torch.device
+        self, backend: Backend, forward: Forward, max_num_seqs: int, max_blocks: int
     ) -> None:
-        self.forward = forward
+        self.forward, device, longest = forward, backend.device, max_blocks * backend.block_size
         enough = next((size for size in SIZES if size >= max(64, max_num_seqs)), SIZES[-1])
 
         def zeros(*shape: int) -> Tensor:
@@ -35,7 +35,7 @@ class Graphs:
             seqs = min(size, max_num_seqs)
             self.batches[size] = Batch(
                 ids[:size], positions[:size], slots[:size],
-                starts[: seqs + 1], lengths[:seqs], tables[:seqs], size, max_blocks * 16,
+                starts[: seqs + 1], lengths[:seqs], tables[:seqs], size, longest,
             )  # fmt: skip
         self.replays: dict[int, tuple[Callable[[], None], Tensor]] = {}
         if device.type == "cuda":

@@ -9,9 +9,12 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpr
 
 
 def _dot(_: Any, a: Any, b: Any, accumulator: Any, *options: Any) -> Any:
-    operands = (np.ascontiguousarray(operand.data, np.float32) for operand in (a, b))
-    product = np.einsum("ik,kj->ij", *operands)
-    return TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
+    """Like a tensor core, it adds the products of 16 at a time to the accumulator."""
+    left, right = (np.ascontiguousarray(operand.data, np.float32) for operand in (a, b))
+    total = accumulator.data.copy()
+    for k in range(0, len(right), 16):
+        total += np.einsum("ik,kj->ij", left[:, k : k + 16], right[k : k + 16])
+    return TensorHandle(total, accumulator.dtype.scalar)
 
 
 def prepare_interpreter() -> None:

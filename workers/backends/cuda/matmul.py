@@ -1,8 +1,8 @@
 """The matmul, with bias, activation and residual fused, for one matrix or a stack of experts.
 
-Every output is one float32 accumulator that walks K from the start in steps of 64, on the same
-tensor-core instruction. K is never split, and multiplies never fuse with adds. So the tile only
-decides which program computes an output, and can follow the number of rows without changing a bit.
+Every output is one float32 accumulator, to which the tensor cores add K from the start, 16 products
+at a time. K is never split, and multiplies never fuse with adds. So the tile only decides which
+program computes an output, and can follow the number of rows without changing a bit.
 
     weight [out, in]    gate 0, up 0, gate 1, up 1, ...   a gated pair lands in one thread
     MXFP4  [out, in/2]  with scales [out, in/32]          widened in registers, a tile at a time
@@ -10,37 +10,20 @@ decides which program computes an output, and can follow the number of rows with
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from workers.backends.cuda import chain
+from workers.backends.cuda.card import card
+from workers.backends.cuda.tiles import Tile, best_tile, tiles_for
 from workers.backends.interface import Activation, Mxfp4, Weights
 
-STEP = tl.constexpr(64)
-
-
-class Tile(NamedTuple):
-    rows: int  # at least 64: with fewer, Hopper would use another instruction
-    columns: int
-    steps: int  # along K, in each stage of the pipeline
-    stages: int
-    warps: int
-
-
-# Largest first. The last is for one row, where only bytes in flight count: it is narrow enough to
-# spread 4,096 outputs over a whole card, and loads far ahead.
-TILES = (
-    Tile(128, 256, 1, 3, 8),
-    Tile(128, 128, 1, 4, 8),
-    Tile(64, 64, 1, 6, 4),
-    Tile(64, 32, 2, 5, 4),
-)
-# Float32 and MXFP4 operands pass through registers, which leaves room for no larger tile.
-REGISTER_TILE = Tile(64, 64, 1, 3, 8)
+AHEAD = 2048  # bytes of each row that a short tile asks for while it waits for its input
 
 
 @dataclass(frozen=True)
@@ -86,23 +69,25 @@ def pack(weights: Weights, dtype: torch.dtype, device: torch.device) -> Matrix:
 
 
 @triton.jit
-def _widen(weight: tl.tensor, scales: tl.tensor, start: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """STEP float32 values from each of the MXFP4 rows that `weight` and `scales` point to."""
-    blocks = start // 32 + tl.arange(0, STEP // 32)[None, :]
-    pairs = start // 2 + tl.arange(0, STEP // 2)[None, :]
+def _widen(
+    weight: tl.tensor, scales: tl.tensor, start: tl.tensor, K: tl.tensor, DEPTH: tl.constexpr
+) -> tl.tensor:
+    """DEPTH float32 values from each of the MXFP4 rows that `weight` and `scales` point to."""
+    blocks = start // 32 + tl.arange(0, DEPTH // 32)[None, :]
+    pairs = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
     scale = tl.load(scales[:, None] + blocks, blocks < K // 32, 0).to(tl.int32) << 23
     packed = tl.load(weight[:, None] + pairs, pairs < K // 2, 0).to(tl.uint16)
-    codes = tl.join(packed & 15, packed >> 4).reshape(weight.shape[0], STEP // 32, 32)
+    codes = tl.join(packed & 15, packed >> 4).reshape(weight.shape[0], DEPTH // 32, 32)
     # E2M1's bits, moved to their places in a float16, spell its value times 2 ** -14.
     values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32)
     values = values * 16384.0 * scale.to(tl.float32, bitcast=True)[:, :, None]
-    return values.reshape(weight.shape[0], STEP)
+    return values.reshape(weight.shape[0], DEPTH)
 
 
 @triton.jit
 def _finish(
     y: tl.tensor, rows: tl.tensor, live: tl.tensor, bias: tl.tensor, residual: tl.tensor,
-    out: tl.tensor, N: tl.constexpr, ACTIVATION: tl.constexpr,
+    out: tl.tensor, N: tl.tensor, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store this program's float32 tile of the product, after bias, activation and residual."""
     if bias is not None:
@@ -121,7 +106,7 @@ def _finish(
         y = y / (1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y)))
         if GATED:
             y *= up
-    WIDTH: tl.constexpr = N // 2 if GATED else N
+    WIDTH = N // 2 if GATED else N
     columns = tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     at, inside = rows[:, None] * WIDTH + columns, live[:, None] & (columns < WIDTH)
     if residual is not None:
@@ -129,17 +114,21 @@ def _finish(
     tl.store(out + at, y, inside)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "ahead"])
 def _matmul(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, residual: tl.tensor,
-    out: tl.tensor, members: tl.tensor, counts: tl.tensor, num_rows: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, x_tiles: tl.tensor, weight_tiles: tl.tensor,
+    scales: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    members: tl.tensor, counts: tl.tensor, num_rows: tl.tensor, ahead: tl.tensor,
+    N: tl.tensor, K: tl.tensor, EVEN: tl.constexpr, ACTIVATION: tl.constexpr,
     EXPERTS: tl.constexpr, ALL_EXPERTS: tl.constexpr, FAN_OUT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """`num_rows` is the capacity of `members`, when there are experts."""
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     outputs = tl.minimum(tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), N - 1).to(tl.int64)
+    if ahead > 0:
+        chain.prefetch(weight + outputs * K, ahead)
+    chain.wait()
     if members is None:
         if tile * ROWS >= num_rows:
             return
@@ -161,22 +150,21 @@ def _matmul(
 
     x += (rows // FAN_OUT * K)[:, None]
     y = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    EVEN: tl.constexpr = K // STEP // STEPS * STEP * STEPS == K
-    for start in range(0, K, STEP * STEPS):
-        for step in tl.static_range(STEPS):
-            k = start + step * STEP + tl.arange(0, STEP)[None, :]
-            inside = (k < K) | EVEN
+    for start in range(0, K, DEPTH):
+        k = start + tl.arange(0, DEPTH)[None, :]
+        inside = (k < K) | EVEN
+        if x_tiles is None:
             a = tl.load(x + k, live[:, None] & inside, 0.0)
-            if scales is None:
-                b = tl.load(weight + outputs[:, None] * K + k, inside, 0.0)
-            else:
-                b = _widen(
-                    weight + outputs * (K // 2),
-                    scales + outputs * (K // 32),
-                    start + step * STEP,
-                    K,
-                ).to(a.dtype)
-            y = tl.dot(a, tl.trans(b), y, input_precision="ieee")
+        else:
+            a = x_tiles.load([tile * ROWS, start])
+        if scales is not None:
+            b = _widen(weight + outputs * (K // 2), scales + outputs * (K // 32), start, K, DEPTH)
+        elif weight_tiles is None:
+            b = tl.load(weight + outputs[:, None] * K + k, inside, 0.0)
+        else:
+            b = weight_tiles.load([tl.program_id(1) * COLUMNS, start])
+        y = tl.dot(a, tl.trans(b.to(a.dtype)), y, input_precision="ieee")
+    chain.start_next()
     _finish(y, rows, live, bias, residual, out, N, ACTIVATION)
 
 
@@ -185,6 +173,8 @@ def _activate(
     y: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor, num_rows: tl.tensor,
     N: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    chain.start_next()
+    chain.wait()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     outputs = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = rows < num_rows
@@ -192,31 +182,17 @@ def _activate(
     _finish(tile.to(tl.float32), rows, live, bias, residual, out, N, ACTIVATION)
 
 
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    on_gpu = device.type == "cuda"
-    return torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 128
-
-
-def tiles_for(matrix: Matrix) -> tuple[Tile, ...]:
-    return TILES if matrix.weight.element_size() == 2 else (REGISTER_TILE,)
-
-
 def multiply(
     x: Tensor, matrix: Matrix, residual: Tensor | None, out: Tensor, groups: Groups | None = None
 ) -> Tensor:
-    """Fill `out`, with the largest tile that is well used and still keeps the card busy."""
-    tiles = tiles_for(matrix)
+    """Fill `out`."""
+    dtype, n = matrix.weight.dtype, matrix.weight.shape[-2]
     if (use := (out.dtype, residual is None)) not in matrix.compiled:
         matrix.compiled.add(use)
-        for tile in tiles:  # an empty launch compiles, so that no later batch size has to
+        for tile in tiles_for(dtype):  # an empty launch compiles, so that no later batch has to
             launch(x, matrix, residual, out[:0], groups, tile)
-    parts = max(1, min(len(groups.counts), len(out))) if groups else 1
-    rows = len(out) // parts
-    for tile in tiles:
-        programs = parts * -(-rows // tile.rows) * -(-matrix.weight.shape[-2] // tile.columns)
-        if rows > tile.rows - 64 and programs >= 0.9 * _multiprocessors(x.device):
-            break
+    products = max(1, min(len(groups.counts), len(out))) if groups else 1
+    tile = best_tile(dtype, -(-len(out) // products), n, products)
     return launch(x, matrix, residual, out, groups, tile)
 
 
@@ -229,16 +205,25 @@ def launch(
     tile: Tile,
 ) -> Tensor:
     members, counts, fan_out = groups or (None, None, 1)
-    experts, n = (len(matrix.weight) if groups else 1), matrix.weight.shape[-2]
+    weight, n, k = matrix.weight, matrix.weight.shape[-2], x.shape[1]
+    experts = len(weight) if groups else 1
     # Each expert that has rows may end in a part-filled tile.
     row_tiles = min(len(out), (len(out) - 1) // tile.rows + experts)
     # Up to 8 row tiles run side by side, and find each other's weights in the L2 cache.
     grid = (min(row_tiles, 8), -(-n // tile.columns), -(-row_tiles // 8))
+    # Hopper's copy engine moves whole tiles of aligned rows, or fetches rows into the L2 cache.
+    copyable = card().capability >= 90 and not groups and weight.itemsize == 2 and k % 64 == 0
+    ahead = min(AHEAD, 2 * k) if copyable and tile.rows < 64 else 0
+    x_tiles = weight_tiles = None
+    if copyable and tile.rows >= 64:
+        x_tiles = TensorDescriptor.from_tensor(x, [tile.rows, tile.depth])
+        weight_tiles = TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth])
     _matmul[grid](
-        x, matrix.weight, matrix.scales, matrix.bias, residual, out, members, counts,
-        groups.members.shape[1] if groups else len(out), n, x.shape[1], matrix.activation,
-        experts, 1 << (experts - 1).bit_length(), fan_out, tile.rows, tile.columns, tile.steps,
-        num_stages=tile.stages, num_warps=tile.warps, enable_fp_fusion=False,
+        x, weight, x_tiles, weight_tiles, matrix.scales, matrix.bias, residual, out,
+        members, counts, groups.members.shape[1] if groups else len(out), ahead,
+        n, k, k % tile.depth == 0, matrix.activation,
+        experts, 1 << (experts - 1).bit_length(), fan_out, tile.rows, tile.columns, tile.depth,
+        num_stages=tile.stages, num_warps=tile.warps, **chain.options(),
     )  # fmt: skip
     return out
 
@@ -251,6 +236,6 @@ def multiply_with_cublas(x: Tensor, matrix: Matrix, residual: Tensor | None) -> 
     grid = (triton.cdiv(len(x), 8), triton.cdiv(y.shape[1], 256))
     _activate[grid](
         y, matrix.bias, residual, out, len(x), y.shape[1], matrix.activation, 8, 256,
-        enable_fp_fusion=False,
+        **chain.options(),
     )  # fmt: skip
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workers.backends.cuda import chain
 from workers.backends.interface import Norm
 
 
@@ -30,6 +31,8 @@ def _norm(
     weight: tl.tensor, bias: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    chain.start_next()
+    chain.wait()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     at, inside = rows * WIDTH + columns, (rows < num_rows) & (columns < WIDTH)
@@ -50,6 +53,6 @@ def apply_norm(x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
     rows = max(1, 2048 // columns)
     _norm[(triton.cdiv(len(x), rows),)](
         x, residual, out, len(x), *arguments(norm), x.shape[1], rows, columns,
-        num_warps=8, enable_fp_fusion=False,
+        num_warps=8, **chain.options(),
     )  # fmt: skip
     return out

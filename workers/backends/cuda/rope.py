@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workers.backends.cuda import chain
 from workers.backends.cuda.norm import arguments, normalize
 from workers.backends.interface import Attention, Batch
 
@@ -18,6 +19,8 @@ def _rotate_and_cache(
     BLOCK: tl.constexpr, TOKENS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One query, key or value head of some tokens. HALF is half the rotary dimension."""
+    chain.start_next()
+    chain.wait()
     tokens = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     head, dims = tl.program_id(1), tl.arange(0, DIMS)[None, :]
     live = tokens < num_tokens
@@ -52,6 +55,6 @@ def rotate_and_cache(qkv: Tensor, cache: Tensor, layer: Attention, batch: Batch)
         qkv, queries, cache, layer.rope, *arguments(layer.q_norm), *arguments(layer.k_norm),
         batch.positions, batch.slot_mapping, len(qkv),
         layer.num_heads, layer.num_kv_heads, layer.head_dim, half,
-        cache.shape[3], 16, triton.next_power_of_2(layer.head_dim), enable_fp_fusion=False,
+        cache.shape[3], 16, triton.next_power_of_2(layer.head_dim), **chain.options(),
     )  # fmt: skip
     return queries

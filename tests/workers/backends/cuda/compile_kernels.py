@@ -21,13 +21,20 @@ from workers.backends.cuda import CudaBackend
 from workers.backends.interface import Attention, Batch, Mxfp4, Norm, Weights
 
 
+def shared_bytes(capability):
+    """A block's most. For 80 it is that of sm_86 and sm_89, which is less than the A100's."""
+    return (227 if capability in (90, 100) else 99) * 1024
+
+
 def compile_in_place_of_launching(capability, report):
     target = GPUTarget("cuda", capability, 32)
+    about = {"multiprocessor_count": 132, "max_shared_mem": shared_bytes(capability)}
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
             get_current_target=lambda: target,
+            utils=SimpleNamespace(get_device_properties=lambda device: about),
         )
     )
     run, seen = triton.JITFunction.run, set()
@@ -60,14 +67,16 @@ def share_of_spills(kernel):
 def describe(kernel):
     usage, ptx = dump(kernel, "-res-usage"), kernel.asm["ptx"]
     spilled = int(re.search(r"STACK:(\d+)", usage)[1])
+    constants = {kernel.src.fn.arg_names[i]: value for (i,), value in kernel.src.constants.items()}
     return {
         "name": kernel.name,
+        "rows": constants.get("ROWS"),
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": spilled,
         "share_of_spills": share_of_spills(kernel) if spilled else 0,
         "mma": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
-        "pipelined": "cp.async" in ptx,
+        "pipelined": bool(re.search(r"cp\.async\.(c[ag]|bulk\.tensor)", ptx)),
     }
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.workers.backends.cuda.compile_kernels import shared_bytes
 from workers.backends import cuda
 
-# A block's shared memory. For 80 it is that of sm_86 and sm_89, which is less than the A100's.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+CAPABILITIES = (80, 90)
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +22,11 @@ def compilers():
     options = {"env": os.environ | {"TRITON_INTERPRET": "0"}, "cwd": Path(__file__).parents[4]}
     return {
         sm: subprocess.Popen([*command, str(sm)], stdout=subprocess.PIPE, **options)
-        for sm in SHARED_BYTES
+        for sm in CAPABILITIES
     }
 
 
-@pytest.mark.parametrize("sm", SHARED_BYTES)
+@pytest.mark.parametrize("sm", CAPABILITIES)
 def test_kernels_compile(compilers, sm):
     kernels = [json.loads(line) for line in compilers[sm].communicate()[0].splitlines()]
     assert compilers[sm].returncode == 0
@@ -35,9 +35,11 @@ def test_kernels_compile(compilers, sm):
     assert {kernel["name"] for kernel in kernels} == launched
     for kernel in kernels:
         assert kernel["first_call"], kernel
-        assert kernel["shared"] <= SHARED_BYTES[sm], kernel
+        assert kernel["shared"] <= shared_bytes(sm), kernel
         # Attention parks the folded lanes in local memory, which costs nothing outside its loop.
         assert kernel["share_of_spills"] < 0.02, kernel
         if kernel["name"] in ("_matmul", "_attend"):
-            assert kernel["mma"] == [{80: "mma", 90: "wgmma"}[sm]], kernel
+            assert kernel["mma"] == ["wgmma" if sm == 90 and kernel["rows"] >= 64 else "mma"], (
+                kernel
+            )
             assert kernel["pipelined"], kernel

@@ -7,6 +7,7 @@ from protocol.settings import ModelSettings
 from tests.workers.backends.cuda.inputs import Inputs, assert_close
 from workers.backends import create_backend
 from workers.backends.cuda import matmul
+from workers.backends.cuda.tiles import tiles_for
 from workers.backends.interface import Weights
 
 ACTIVATIONS = [None, "swiglu", "geglu", "clamped_swiglu", "gelu"]
@@ -62,12 +63,14 @@ def test_a_tied_table_embeds_and_gives_float32_logits(half, reference, determini
     assert_close(logits, run(reference), half.dtype)
 
 
-def test_every_tile_gives_the_same_bits(half):
+@pytest.mark.parametrize("k", [200, 320], ids=["loaded", "by the copy engine"])
+def test_every_tile_gives_the_same_bits(half, k):
     inputs = Inputs(half)
-    x, weight = inputs.rows(600, 200), inputs.matrix(70, 200)  # more than 8 tiles of 64 rows
+    x, weight = inputs.rows(600, k), inputs.matrix(70, k)  # more than 8 tiles of 64 rows
     matrix = half.pack(Weights([weight]))
     first, *others = (
-        matmul.launch(x, matrix, None, inputs.floats(600, 70), None, tile) for tile in matmul.TILES
+        matmul.launch(x, matrix, None, inputs.floats(600, 70), None, tile)
+        for tile in tiles_for(half.dtype)
     )
     assert_close(first, x.cpu().float() @ weight.T, torch.float32)
     assert all(torch.equal(first, other) for other in others)
