@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from protocol.messages import Delta, Logprob
 from router.dialects.dialect import Dialect, event
@@ -28,8 +28,8 @@ class Block:
 class BlockDialect(Dialect):
     """The hooks give events, each with its `type`. Unstreamed, the same blocks are built unseen."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.blocks: list[Block] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None

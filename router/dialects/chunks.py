@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from msgspec import structs
 from msgspec.json import encode
@@ -13,7 +13,7 @@ from router.dialects.route import Json
 from router.errors import ApiError
 
 DONE = b"data: [DONE]\n\n"
-MARK = "<text>"
+MARK = "<text>"  # found from the right, since a model's name may be anything
 
 
 class ChunkDialect(Dialect):
@@ -21,8 +21,8 @@ class ChunkDialect(Dialect):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._frames: dict[int, list[bytes]] = {}  # by choice: the bytes before and after its text
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """`/v1/completions`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta
 
@@ -38,8 +38,8 @@ class Completions(ChunkDialect):
     )
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._echoed_length: dict[int, int] = {}  # by choice
 
     def content(self, index: int, deltas: Sequence[Delta]) -> Json:

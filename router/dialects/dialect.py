@@ -25,8 +25,8 @@ def event(content: Any, name: str | None = None) -> bytes:
 class Dialect(Route):
     run: Run
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.request_id, self.created = self.exchange.request_id, int(time.time())
         self.completion_tokens = self.reasoning_tokens = 0  # so far, over all choices
 

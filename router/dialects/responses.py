@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import msgspec
 
@@ -33,8 +32,8 @@ class Responses(BlockDialect):
     example = {"input": "Hello", "max_output_tokens": 8}
     fields = FIELDS
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         tools = offered(self.options.given_tools)
         self._tools = {full_name(n, t.name): (n, t) for n, t in tools if t.name}
         self._items: list[Json] = []

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 from urllib.parse import quote
 
@@ -24,6 +25,7 @@ MAX_IGNORED_NAMES, MAX_LOGGED_NAMES = 32, 1000
 _logged: set[str] = set()
 
 
+@dataclass
 class Route(ABC):
     """The class holds a route's rows of the field table. An instance answers one request."""
 
@@ -33,9 +35,13 @@ class Route(ABC):
     example: ClassVar[Json]
     defaults: ClassVar[Values] = {}
 
-    def __init__(self, exchange: Exchange, pool: Pool, model: str, checked: Checked) -> None:
-        self.exchange, self.pool, self.model, self.checked = exchange, pool, model, checked
-        self.params, self.options = checked.request.params, checked.options
+    exchange: Exchange
+    pool: Pool
+    model: str  # by the name that the client used
+    checked: Checked
+
+    def __post_init__(self) -> None:
+        self.params, self.options = self.checked.request.params, self.checked.options
 
     @classmethod
     async def read(cls, exchange: Exchange, pools: Mapping[str, Pool], max_bytes: int) -> Self:

@@ -1,5 +1,8 @@
 """Metrics, status and the published schemas."""
 
+import re
+import socket
+
 import jsonschema
 import pytest
 
@@ -44,6 +47,15 @@ def test_a_histogram_is_cumulative_and_a_bound_is_inside_its_bucket():
     bounds = ("0.005", "0.01", "0.75", "1.0", "2560.0", "+Inf")
     assert [read("bucket", le=bound) for bound in bounds] == [2, 3, 3, 4, 4, 5]
     assert (read("count"), read("sum")) == (5, pytest.approx(10_001.012))
+
+
+def test_a_client_that_leaves_in_mid_body_is_logged_and_is_no_rejection(server):
+    before, url = server.metric("baton:rejections_total"), server.http.base_url
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nx-request-id: leaver\r\ncontent-length: 9\r\n\r\n"
+    with socket.create_connection((url.host, url.port)) as connection:
+        connection.sendall(head.encode() + b"{")
+    assert " 499 " in until(lambda: re.search(".*id=leaver", server.log))[0]
+    assert server.metric("baton:rejections_total") == before
 
 
 def test_status_shows_separate_processes(server):
