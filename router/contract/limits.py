@@ -1,9 +1,9 @@
 """Limits on one request. Each is above real use, and keeps the cost of a bad request small."""
 
 MAX_DEPTH = 64  # of arrays and objects, in any field
-MAX_BRACKETS = 2**20  # `[` and `{` in a body: each costs about 100 bytes once decoded
+MAX_BRACKETS = 2**18  # `[` and `{` in a body: each costs about 100 bytes once decoded
 MAX_COMMAS = 2**22  # and so values, such as token ids: each is checked in Python
-MAX_QUOTES = 2**21  # and so strings and keys, which are decoded without a pause
+MAX_QUOTES = 2**20  # and so strings and keys, which are decoded without a pause
 REQUEST_ID_PATTERN = r"[A-Za-z0-9_.:-]{1,128}"  # it goes into headers and the log as it is
 MAX_CHOICES = 128
 MAX_SEQUENCES = 2048  # prompts x n
