@@ -17,7 +17,7 @@ FLAGS = "-std=c++17 -O2 -g0 -ffp-contract=off -fno-math-errno -fvisibility=hidde
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-maybe-uninitialized"
 
-BUILDS = {"portable": "-DLANES=4", "portable16": "-DLANES=16 -O1"}
+BUILDS = {"portable": "-DLANES=4", "portable16": "-DLANES=16 -O1 -DUNROLL="}
 if platform.machine() == "x86_64":
     BUILDS |= {
         "avx2": f"-DLANES=8 {AVX2}",

@@ -55,14 +55,15 @@ def measure_limits(backend: Backend) -> tuple[float, float]:
 class Bench:
     def __init__(self, settings: ModelSettings, config: dict) -> None:
         runner = Runner.random(settings, config)
+        backend = runner.backend
         self.engine = Engine(runner, settings)
-        self.bandwidth, self.peak = measure_limits(runner.backend)
+        self.bandwidth, self.peak = measure_limits(backend)
         counts = runner.model.parameter_counts
         self.dense = not any("experts" in name for name in counts)  # else a token uses only some
         self.body = sum(size for name, size in counts.items() if re.search(r"\.\d+\.", name))
         self.head = runner.logits_width * runner.model.width
-        dtype = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16")
-        self.weight_bytes = 1 + 4 / 64 if settings.quantization else dtype.itemsize
+        packed = isinstance(backend, CpuBackend) and backend.bytes_per_weight()
+        self.weight_bytes = packed or backend.dtype.itemsize
 
     def run(self, work: Workload, seed: int, repeat: int) -> Run:
         """Shares count the matmuls' weights and operations alone, over what tokens/s is over."""

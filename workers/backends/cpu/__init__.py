@@ -210,6 +210,10 @@ class CpuBackend(Backend):
 
         return torch.inference_mode()(run) if self._replays else forward
 
+    def bytes_per_weight(self) -> float:
+        """For benchmarks: the mean over all that was packed."""
+        return self._packer.total_bytes / self._packer.total_weights
+
     def limit_probes(self) -> tuple[Callable[[], int], Callable[[], int]]:
         """For benchmarks: calls that only read and only multiply, and return how much they did."""
         memory = untouched_bytes(1 << 30, huge_pages=True).fill_(1)

@@ -12,7 +12,7 @@ from workers.backends.cpu import native
 from workers.backends.interface import Mxfp4, Weights
 
 # In the order of the enums in kernels/matrix.h.
-FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, Mxfp4)
+FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, Mxfp4, "bf12")
 ACTIVATIONS = (None, "gelu", "swiglu", "geglu", "clamped_swiglu")
 
 SLAB_BYTES = 256 << 20
@@ -43,8 +43,10 @@ class Packer:
     def __init__(self, library: CDLL, threads: int, dtype: torch.dtype) -> None:
         self._library, self._threads, self._dtype = library, threads, dtype
         self._free = torch.empty(0, dtype=torch.uint8)
+        self.total_bytes = self.total_weights = 0
 
     def pack(self, weights: Weights) -> Packed:
+        """Bfloat16 goes into 12 bits, unless too many of its weights lie far from the others."""
         parts: Sequence[Tensor | Mxfp4] = weights.parts
         shapes = [
             (len(p.scales), p.scales.shape[1] * 32) if isinstance(p, Mxfp4) else p.shape
@@ -54,23 +56,38 @@ class Packer:
         matrix = Packed(
             inputs=inputs,
             outputs=rows if weights.activation in (None, "gelu") else rows // 2,
-            format=FORMATS.index(Mxfp4 if isinstance(parts[0], Mxfp4) else self._dtype),
             activation=ACTIVATIONS.index(weights.activation),
         )
-        matrix.storage = self._allocate(self._library.baton_matrix_bytes(matrix))
-        matrix.data = matrix.storage.data_ptr()
         if weights.bias is not None:
             matrix.bias_values = torch.empty(rows, dtype=torch.float32).copy_(weights.bias)
             matrix.bias = matrix.bias_values.data_ptr()
-        done, step = 0, max(CHUNK_VALUES // inputs // 32, 1) * 32
-        scratch = untouched_bytes(step * inputs * 4, huge_pages=False)  # the heap would fragment
-        for part, shape in zip(parts, shapes, strict=True):
-            for row in range(0, shape[0], step):
+        kind = Mxfp4 if isinstance(parts[0], Mxfp4) else self._dtype
+        if not (kind is torch.bfloat16 and self._fill(matrix, "bf12", parts)):
+            self._fill(matrix, kind, parts)
+        self._free = self._free[len(matrix.storage) :]
+        self.total_bytes += len(matrix.storage)
+        self.total_weights += rows * inputs
+        return matrix
+
+    def _fill(self, matrix: Packed, kind: object, parts: Sequence[Tensor | Mxfp4]) -> bool:
+        """Writes at the start of the free space. Leaves it zero if `kind` cannot hold the parts."""
+        matrix.format = FORMATS.index(kind)
+        size = self._library.baton_matrix_bytes(matrix)
+        size += -size % 64  # whole cache lines
+        if size > len(self._free):
+            self._free = untouched_bytes(max(size, SLAB_BYTES), huge_pages=True)
+        matrix.storage, matrix.data = self._free[:size], self._free.data_ptr()
+        done, step = 0, max(CHUNK_VALUES // matrix.inputs // 32, 1) * 32
+        scratch = untouched_bytes(step * matrix.inputs * 4, huge_pages=False)  # a heap fragments
+        for part in parts:
+            for row in range(0, len(part.scales if isinstance(part, Mxfp4) else part), step):
                 values, scales = self._chunk(part, slice(row, row + step), scratch)
                 source = len(values), values.data_ptr(), values[0].nbytes, scales.data_ptr()
-                self._library.baton_pack(self._threads, matrix, done + row, *source)
-            done += shape[0]
-        return matrix
+                if not self._library.baton_pack(self._threads, matrix, done, *source):
+                    matrix.storage.zero_()
+                    return False
+                done += len(values)
+        return True
 
     def _chunk(self, part: Tensor | Mxfp4, rows: slice, scratch: Tensor) -> tuple[Tensor, Tensor]:
         """Some rows as the kernels take them, and their scales, which only MXFP4 reads."""
@@ -80,10 +97,3 @@ class Packer:
         if values.dtype != dtype or not values.is_contiguous():
             values = scratch.view(dtype)[: values.numel()].view(values.shape).copy_(values)
         return values, values
-
-    def _allocate(self, size: int) -> Tensor:
-        size += -size % 64  # whole cache lines
-        if size > len(self._free):
-            self._free = untouched_bytes(max(size, SLAB_BYTES), huge_pages=True)
-        taken, self._free = self._free[:size], self._free[size:]
-        return taken

@@ -20,7 +20,9 @@ def part(kind, rows, inputs):
         levels[:, ::64] = 127
         scales = 2.0 ** torch.randint(-11, -8, (rows, inputs // 64 + 1))
         return levels * scales.repeat_interleave(64, 1)[:, :inputs]
-    return (torch.randn(rows, inputs) / 6).to(kind)
+    values = torch.randn(rows, inputs) / 6
+    values[::9, ::40] *= 1e-5  # in 12 bits, these are strays
+    return values.to(kind)
 
 
 def backend_for(cpu, kind, threads=2):
@@ -80,11 +82,26 @@ def test_packing_converts_any_type_and_strides_chunk_by_chunk(cpu):
     assert torch.equal(backend.embed(torch.arange(597), table), source.half().float())
 
 
+@pytest.mark.parametrize(("powers_of_two", "memory"), [(15, 0.78), (16, 1)])
+def test_bfloat16_loses_no_weight_and_takes_12_bits_where_it_can(cpu, powers_of_two, memory):
+    shape = (128, 1023)
+    exponents = torch.linspace(1, 185, 128).int()[:, None] + torch.randint(powers_of_two, shape)
+    sign_and_mantissa = torch.randint(2**16, shape) & 0x807F
+    source = (exponents << 7 | sign_and_mantissa).short().view(torch.bfloat16)
+    source[5], source[:, 9] = 0, 0
+    source[5, 3], source[20::2, 7], source[90, -3:] = 2.0**120, 2.0**-126, -(2.0**-60)  # strays
+    backend = cpu(torch.bfloat16)
+    matrix = backend.pack(Weights([source]))
+    assert len(matrix.storage) / source.nbytes == pytest.approx(memory, abs=0.011)
+    assert torch.equal(backend.embed(torch.arange(128), matrix), source.float())
+    assert torch.equal(backend.linear(torch.eye(1023), matrix), source.float().T)
+
+
 def test_int8_rounds_to_the_nearest_level_in_half_the_memory(cpu):
     source = torch.randn(128, 256).bfloat16()
     source[5] = 0
-    small, full = (cpu(dtype).pack(Weights([source])) for dtype in (torch.int8, torch.bfloat16))
-    assert len(small.storage) / len(full.storage) < 0.54
+    small = cpu(torch.int8).pack(Weights([source]))
+    assert len(small.storage) / source.nbytes < 0.54
     errors = (cpu().embed(torch.arange(128), small) - source).abs().view(-1, 64)
     assert (errors.amax(1) <= source.float().abs().view(-1, 64).amax(1) / 253).all()
 
@@ -108,6 +125,8 @@ def test_experts_agree_with_the_reference_and_ignore_the_batch(cpu, reference, k
         )
         for _ in range(7)
     ]
+    if kind is torch.bfloat16:
+        weights[2][1].parts[0][:, ::2] *= 1e-6  # one matrix that has to stay in 16 bits
     ours, theirs = backend.pack_experts(iter(weights), 7), reference.pack_experts(weights, 7)
     x, logits = torch.randn(230, width), torch.randn(230, 7).round()  # with ties
     logits[:, 4] = -9  # an expert that no row picks

@@ -25,27 +25,22 @@ inline void mix_experts(Index threads, const Matrix* gated, const Matrix* down, 
     route(router_logits + row * count, count, top_k, renormalize, &picks[row * top_k],
           &shares[row * top_k]);
   });
-  std::vector<Index> starts(count + 1), places(total);
+  std::vector<Index> starts(count + 1), places(total), sources(total);
   for (Index i = 0; i < total; i++) places[i] = starts[picks[i] + 1]++;
   for (Index e = 0; e < count; e++) starts[e + 1] += starts[e];
-  for (Index i = 0; i < total; i++) places[i] += starts[picks[i]];
+  for (Index i = 0; i < total; i++) sources[places[i] += starts[picks[i]]] = i / top_k;
 
-  static thread_local Scratch<float> staged_scratch, result_scratch;
-  float* results = result_scratch.take(total * std::max(gated->outputs, down->outputs));
-  auto apply = [&](const Matrix* matrices, auto input_of) {
-    Index stride = staged_stride(*matrices);
-    float* staged = staged_scratch.take(total * stride);
-    parallel_rows(threads, total, matrices->inputs, [&](Index i) {
-      stage(*matrices, input_of(i), nullptr, staged + places[i] * stride);
-    });
+  static thread_local Scratch<float> scratch;  // inputs are staged first, so both matmuls share it
+  float* results = scratch.take(total * std::max(gated->outputs, down->outputs));
+  auto apply = [&](const Matrix* matrices, auto input) {
     std::vector<Product> products;
     for (Index e = 0; e < count; e++)
-      products.push_back({matrices + e, staged + starts[e] * stride, starts[e + 1] - starts[e],
-                          nullptr, results + starts[e] * matrices->outputs});
-    multiply(threads, products.data(), count);
+      products.push_back({matrices + e, starts[e + 1] - starts[e], nullptr,
+                          results + starts[e] * matrices->outputs});
+    multiply(threads, products.data(), count, input, nullptr);
   };
-  apply(gated, [&](Index i) { return x + i / top_k * width; });
-  apply(down, [&](Index i) { return results + places[i] * gated->outputs; });
+  apply(gated, [&](Index place) { return x + sources[place] * width; });
+  apply(down, [&](Index place) { return results + place * gated->outputs; });
 
   parallel_rows(threads, rows, top_k * width, [&](Index row) {
     for (Index d = 0; d < width; d += LANES) {

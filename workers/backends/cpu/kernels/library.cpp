@@ -17,14 +17,21 @@ EXPORT Index baton_x86_level() {
 #endif
 }
 
-EXPORT Index baton_matrix_bytes(const Matrix* m) { return m->panels() * m->panel_bytes(); }
+EXPORT Index baton_matrix_bytes(const Matrix* m) {
+  return m->panels() * (m->extras_bytes() + m->panel_bytes());
+}
 
-EXPORT void baton_pack(Index threads, const Matrix* m, Index first_row, Index rows,
-                       const uint8_t* values, Index row_bytes, const uint8_t* exponents) {
+// Returns whether the matrix's format could hold all these rows.
+EXPORT Index baton_pack(Index threads, const Matrix* m, Index first_row, Index rows,
+                        const uint8_t* values, Index row_bytes, const uint8_t* exponents) {
+  std::atomic<bool> held = true;
   parallel(threads, ceil_div(rows, PANEL), [&](Index task) {
-    for (Index i = task * PANEL; i < std::min(rows, (task + 1) * PANEL); i++)
-      pack_row(*m, first_row + i, values + i * row_bytes, exponents + i * m->inputs / MXFP4_GROUP);
+    for (Index i = task * PANEL; i < std::min(rows, (task + 1) * PANEL); i++) {
+      const uint8_t* own_exponents = exponents + i * m->inputs / MXFP4_GROUP;
+      if (!pack_row(*m, first_row + i, values + i * row_bytes, own_exponents)) held = false;
+    }
   });
+  return held;
 }
 
 // Returns how many ids lie outside the table; if any does, nothing is read.
@@ -32,17 +39,15 @@ EXPORT Index baton_embed(Index threads, const Matrix* m, const int32_t* ids, Ind
                          float* out) {
   Index outside = std::count_if(ids, ids + rows, [&](Index i) { return i < 0 || i >= m->outputs; });
   if (outside) return outside;
-  parallel_rows(threads, rows, m->inputs, [&](Index row) {
-    auto [panel, column] = m->locate(ids[row]);
-    for (Index k = 0; k < m->inputs; k++)
-      out[row * m->inputs + k] = unpack(m->format, panel, column, k);
-  });
+  parallel_rows(threads, rows, m->inputs,
+                [&](Index row) { unpack_row(*m, ids[row], out + row * m->inputs); });
   return 0;
 }
 
 EXPORT void baton_linear(Index threads, const Matrix* m, const float* x, Index rows,
                          const Norm* norm, const float* residual, float* out) {
-  linear(threads, *m, x, rows, norm, residual, out);
+  Product product{m, rows, residual, out};
+  multiply(threads, &product, 1, [&](Index row) { return x + row * m->inputs; }, norm);
 }
 
 EXPORT void baton_norm(Index threads, const Norm* norm, const float* x, Index rows, Index width,

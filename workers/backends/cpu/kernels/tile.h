@@ -4,75 +4,98 @@
 //                | A | B |   | A | B |    <- the weights of input k, widened once
 //   x[0][k] ->   | + | + |   | + | + |
 //   x[1][k] ->   | + | + |   | + | + |    each + is one vector of sums, over k in order
+//
+// The rows take turns in memory, STEP values at a time, so they are one stream behind one pointer.
 #pragma once
 #include "matrix.h"
 
 struct Tile {
-  const float* x;  // for INT8, a row is its float scale and then int16 levels
-  Index x_stride, inputs;
+  const float* x;  // for INT8, a step with each row's scale and then pairs of int16 levels
+  Index steps;  // of STEP values of x in each row
   const uint8_t* panel;
-  Index panel_bytes;
-  const uint8_t* ahead;  // where to prefetch, moving by `pace` for each STEP bytes read
+  Index apart;  // from one of the P panels to the next, in bytes
+  const uint8_t* ahead;  // where to prefetch, moving by `pace` in each step
   Index pace;
+  Pair* kept;  // with KEEP, where to leave the panel as FP32
 };
 
-constexpr Index STEP = sizeof(Floats);
+// Of the first row's input k. Each further row's is STEP later.
+INLINE Index input_offset(size_t k, Index rows) { return k / STEP * STEP * rows + k % STEP; }
+
+constexpr Index PREFETCHES = LANES / 4;  // in a step: one for each cache line of 16-bit weights
+
+template <int P>
+INLINE void prefetch_step(Tile& t) {
+  UNROLL for (int p = 0; p < P; p++)
+    UNROLL for (Index i = 0; i < PREFETCHES; i++)
+      __builtin_prefetch(t.ahead + p * t.apart + size_t(t.pace) / PREFETCHES * i);
+  t.ahead += t.pace;
+}
 
 template <int R, int P>
-INLINE void accumulate(Pair (&sums)[R][P], int p, Pair w, const float* x, Index x_stride) {
+INLINE void accumulate(Pair (&sums)[R][P], int p, Pair w, const float* x) {
   UNROLL for (int r = 0; r < R; r++) {
-    Floats value = splat(x[r * x_stride]);
+    Floats value = splat(x[r * STEP]);
     sums[r][p] = {mul_add(value, w.a, sums[r][p].a), mul_add(value, w.b, sums[r][p].b)};
   }
 }
 
-template <Format FORMAT, int R, int P>
-INLINE void sum_floats(const Tile& t, Pair (&sums)[R][P]) {
-  constexpr Index STEPS = FORMAT == FP32 ? 2 : 1;
-  _Pragma("GCC unroll 2") for (Index k = 0; k < t.inputs; k++) {
+template <Format FORMAT, bool KEEP, int R, int P>
+INLINE void sum_floats(Tile t, Pair (&sums)[R][P]) {
+  for (Index step = 0; step < t.steps; step++, t.x += STEP * R, t.panel += step_bytes(FORMAT)) {
+    prefetch_step<P>(t);
     UNROLL for (int p = 0; p < P; p++) {
-      __builtin_prefetch(t.ahead + p * t.panel_bytes + k * STEPS * t.pace);
-      accumulate(sums, p, read<FORMAT>(t.panel + p * t.panel_bytes, k), t.x + k, t.x_stride);
-    }
-  }
-}
-
-template <int R, int P>
-INLINE void sum_mxfp4(const Tile& t, Pair (&sums)[R][P]) {
-  for (Index k = 0; k < t.inputs; k += 8) {
-    UNROLL for (int p = 0; p < P; p++) {
-      const uint8_t* group = t.panel + p * t.panel_bytes + k / MXFP4_GROUP * MXFP4_GROUP_BYTES;
-      const uint8_t* words = group + PANEL + k % MXFP4_GROUP * PANEL / 2;
-      __builtin_prefetch(t.ahead + p * t.panel_bytes + k / 4 * t.pace);
-      Pair scale{widen_exponents(group), widen_exponents(group + LANES)};
-      Words a = load<Words>(words), b = load<Words>(words + 4 * LANES);
-      _Pragma("GCC unroll 1") for (Index i = k; i < k + 8; i++, a >>= 4, b >>= 4)
-        accumulate(sums, p, {widen_e2m1(a, scale.a), widen_e2m1(b, scale.b)}, t.x + i, t.x_stride);
-    }
-  }
-}
-
-// Activations have 16 bits: on AVX2 that multiplies as fast as 8, and outliers do no harm.
-// A group's integer sum is exact, since 64 * 127 * 32767 < 2^31.
-template <int R, int P>
-INLINE void sum_int8(const Tile& t, Pair (&sums)[R][P]) {
-  const uint8_t *group = t.panel, *ahead = t.ahead;
-  for (Index k = 0; k < t.inputs; k += INT8_GROUP, group += INT8_GROUP_BYTES) {
-    Ints a[R][P] = {}, b[R][P] = {};
-    ahead += 2 * t.pace;  // the scales
-    _Pragma("GCC unroll 1") for (Index pair = 0; pair < INT8_GROUP / 2; pair++, ahead += t.pace) {
-      UNROLL for (int p = 0; p < P; p++) {
-        const uint8_t* at = group + p * t.panel_bytes + PANEL * 4 + pair * PANEL * 2;
-        __builtin_prefetch(ahead + p * t.panel_bytes);
-        Shorts both = load<Shorts>(at), low = (Shorts)(load<Words>(at) << 8) >> 8, high = both >> 8;
-        UNROLL for (int r = 0; r < R; r++) {
-          Shorts x = (Shorts)(load<int32_t>(t.x + r * t.x_stride + 1 + k / 2 + pair) + Ints{});
-          a[r][p] = dot_pairs(x, low, a[r][p]), b[r][p] = dot_pairs(x, high, b[r][p]);
-        }
+      const uint8_t* at = t.panel + p * t.apart;
+      UNROLL for (int k = 0; k < STEP; k++) {
+        if (R > 2 && k == 3) asm("" : "+r"(at));  // BF12 must load anew: no register is free
+        Pair w = read<FORMAT>(at, k);
+        if (KEEP) store(&t.kept->a, w.a), store(&t.kept++->b, w.b);
+        accumulate(sums, p, w, t.x + k);
       }
     }
+  }
+}
+
+template <int R, int P>
+INLINE void sum_mxfp4(Tile t, Pair (&sums)[R][P]) {
+  for (Index k = 0; k < t.steps * STEP; k += 8) {
+    prefetch_step<P>(t), t.ahead += t.pace;
     UNROLL for (int p = 0; p < P; p++) {
-      Pair scale = read<FP32>(group + p * t.panel_bytes, 0);
+      const uint8_t* group = t.panel + p * t.apart + k / MXFP4_GROUP * MXFP4_GROUP_BYTES;
+      const uint8_t* words = group + PANEL + k % MXFP4_GROUP * PANEL / 2;
+      Pair scale{widen_exponents(group), widen_exponents(group + LANES)};
+      Words a = load<Words>(words), b = load<Words>(words + 4 * LANES);
+      _Pragma("GCC unroll 1") for (Index i = k; i < k + 8; i++, a >>= 4, b >>= 4) {
+        Pair w{widen_e2m1(a, scale.a), widen_e2m1(b, scale.b)};
+        accumulate(sums, p, w, t.x + input_offset(i, R));
+      }
+    }
+  }
+}
+
+// Activations have 16 bits: on AVX2 that multiplies nearly as fast as 8, and outliers do no harm.
+// A group's integer sum is exact, since 64 * 127 * 32767 < 2^31.
+template <int R, int P>
+INLINE void sum_int8(Tile t, Pair (&sums)[R][P]) {
+  constexpr Index GROUP_STEPS = INT8_GROUP / 2 / STEP;
+  const float* x = t.x + STEP * R;
+  for (Index step = 0; step < t.steps; step += GROUP_STEPS, t.panel += INT8_GROUP_BYTES) {
+    Ints a[R][P] = {}, b[R][P] = {};
+    const uint8_t* at = t.panel + PANEL * 4;
+    _Pragma("GCC unroll 1") for (Index i = 0; i < GROUP_STEPS; i++, x += STEP * R) {
+      prefetch_step<P>(t);
+      UNROLL for (int pair = 0; pair < STEP; pair++, at += PANEL * 2)
+        UNROLL for (int p = 0; p < P; p++) {
+          const uint8_t* levels = at + p * t.apart;
+          Shorts of_a = widen_bytes(levels), of_b = widen_bytes(levels + PANEL);
+          UNROLL for (int r = 0; r < R; r++) {
+            Shorts value = (Shorts)(load<int32_t>(x + r * STEP + pair) + Ints{});
+            a[r][p] = dot_pairs(value, of_a, a[r][p]), b[r][p] = dot_pairs(value, of_b, b[r][p]);
+          }
+        }
+    }
+    UNROLL for (int p = 0; p < P; p++) {
+      Pair scale = read<FP32>(t.panel + p * t.apart, 0);
       UNROLL for (int r = 0; r < R; r++)
         sums[r][p] = {mul_add(__builtin_convertvector(a[r][p], Floats), scale.a, sums[r][p].a),
                       mul_add(__builtin_convertvector(b[r][p], Floats), scale.b, sums[r][p].b)};
@@ -80,16 +103,16 @@ INLINE void sum_int8(const Tile& t, Pair (&sums)[R][P]) {
   }
 }
 
-// Writes out[R][P]. It is a function of its own, so that nothing else competes for registers.
-template <Format FORMAT, int R, int P>
-__attribute__((noinline)) void sum_tile(Tile t, Pair* out) {
+// Writes out[P][R]. It is a function of its own, so that nothing else competes for registers.
+template <Format FORMAT, bool KEEP, int R, int P>
+__attribute__((noinline)) void sum_tile(const Tile& t, Pair* out) {
   Pair sums[R][P] = {};
   if constexpr (FORMAT == INT8) sum_int8(t, sums);
   else if constexpr (FORMAT == MXFP4) sum_mxfp4(t, sums);
-  else sum_floats<FORMAT>(t, sums);
+  else sum_floats<FORMAT, KEEP>(t, sums);
   UNROLL for (int r = 0; r < R; r++) {
-    float scale = FORMAT == INT8 ? t.x[r * t.x_stride] : 1;
+    float scale = FORMAT == INT8 ? t.x[r * STEP] : 1;
     UNROLL for (int p = 0; p < P; p++)
-      out[r * P + p] = {sums[r][p].a * scale, sums[r][p].b * scale};
+      out[p * R + r] = {sums[r][p].a * scale, sums[r][p].b * scale};
   }
 }

@@ -14,7 +14,9 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 using Index = int64_t;
 using Half = uint16_t;
@@ -54,11 +56,15 @@ INLINE void store(float* to, Floats v, Index left) {
   if (left > 0) memcpy(to, &copy, left * sizeof(float));
 }
 
-// mul_add: a * b + c.  dot_pairs: c + a[2i] * b[2i] + a[2i + 1] * b[2i + 1].  widen: from float16.
+// mul_add: a * b + c.  dot_pairs: c + a[2i] * b[2i] + a[2i + 1] * b[2i + 1].
+// widen: from float16.  widen_bytes: from int8.
 #if defined(__AVX512BW__)
 constexpr int TILE_ROWS = 12;
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(const Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+INLINE Shorts widen_bytes(const void* from) {
+  return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+}
 INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
@@ -68,15 +74,24 @@ INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
 }
 #elif defined(__AVX2__)
 constexpr int TILE_ROWS = 6;
-INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats mul_add(Floats a, Floats b, Floats c) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));  // left to choose, GCC spills the sums
+  return c;
+}
 INLINE Floats widen(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE Shorts widen_bytes(const void* from) {
+  return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+}
 INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
-  return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(c));  // or GCC regroups a chain of these into a tree, and runs out of registers
+  return c;
 }
 #elif defined(__aarch64__) && LANES == 4
 constexpr int TILE_ROWS = 6;
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+INLINE Shorts widen_bytes(const void* from) { return vmovl_s8(load<int8x8_t>(from)); }
 INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
   return c + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 }
@@ -86,6 +101,10 @@ INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats widen(const Half* from) {
   Words bits = __builtin_convertvector(load<Halves>(from), Words);
   return (Floats)((Words)((Floats)((bits & 0x7fff) << 13) * 0x1p112f) | (bits >> 15 << 31));
+}
+INLINE Shorts widen_bytes(const void* from) {
+  using Levels = int8_t __attribute__((vector_size(2 * LANES)));
+  return __builtin_convertvector(load<Levels>(from), Shorts);
 }
 INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
   Ints a_even = (Ints)((Words)a << 16) >> 16, b_even = (Ints)((Words)b << 16) >> 16;

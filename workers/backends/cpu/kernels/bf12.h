@@ -1,0 +1,80 @@
+// Bfloat16 weights in 12 bits each, without loss, since one stream is bound by the bytes it reads.
+//
+// Nearly all of a row's weights lie within 15 powers of two of its largest. So a code is the
+// bfloat16 with its exponent lowered to 1..15, and one scale undoes that for the row's sum. The few
+// other weights, the strays, have the code 0 and stand in a list, whose products are added last.
+//
+//   | sign | gap: 4 | exponent: 4 | mantissa: 7 |     the gaps of three codes hold a fourth
+#pragma once
+#include "vector.h"
+
+constexpr Half CODE_BITS = 0x87ff;
+// Codes are near 2^-120, so inputs are multiplied by this to keep products clear of denormals.
+// That is exact for inputs below 2^48.
+constexpr float LIFT = 0x1p80f;
+
+INLINE float widen_bf16(Half bits) { return ((Floats)Words{uint32_t(bits) << 16})[0]; }
+
+// Lines up the three gaps. `hide_fourth` has allowed for the other bits that this mixes in.
+INLINE Shorts find_fourth(Shorts a, Shorts b, Shorts c) {
+  return ((Shorts)((Words)a + (Words)a) ^ b >> 3 ^ c >> 7) >> 4;
+}
+
+INLINE void hide_fourth(Half (&codes)[4]) {
+  auto [a, b, c, d] = codes;
+  unsigned gaps = ((d & 0x8000) | d << 4) ^ a << 1 ^ int16_t(b) >> 3 ^ int16_t(c) >> 7;
+  codes[0] |= gaps >> 1 & ~CODE_BITS;
+  codes[1] |= gaps << 3 & ~CODE_BITS;
+  codes[2] |= gaps << 7 & ~CODE_BITS;
+}
+
+struct Stray {
+  int32_t k;
+  Half column, weight;
+};
+
+// What a panel has beside its codes. The list follows it, with each column's strays in order of k.
+struct Extras {
+  float scales[2 * LANES];
+  Index count;
+
+  Stray* begin() { return (Stray*)(this + 1); }
+  Stray* end() { return begin() + count; }
+  static Index room(Index inputs) { return 8 + 2 * LANES * inputs / 256; }
+  static Index bytes(Index inputs) {
+    return round_up(sizeof(Extras) + room(inputs) * sizeof(Stray), 64);
+  }
+};
+
+// Writes one row's codes, a vector apart. Returns false if its strays find no room.
+inline bool pack_bf12(Half* to, Extras& extras, Index column, const Half* weights, Index inputs) {
+  auto exponent = [](Half weight) { return weight >> 7 & 255; };
+  int top = 15;
+  for (Index k = 0; k < inputs; k++) top = std::max(top, exponent(weights[k]));
+  int lowered = std::min(top, 200) - 15;  // the bound keeps the scale finite
+  extras.scales[column] = std::ldexp(1 / LIFT, lowered);
+  for (Index first = 0; first < inputs; first += 4) {
+    Half codes[4] = {};
+    UNROLL for (Index i = 0; i < 4; i++) {
+      Half weight = first + i < inputs ? weights[first + i] : 0;
+      if (unsigned(exponent(weight) - lowered - 1) < 15) {
+        codes[i] = weight - (lowered << 7);
+      } else if (weight & 0x7fff) {
+        Index at = __atomic_fetch_add(&extras.count, 1, __ATOMIC_RELAXED);  // threads share panels
+        if (at >= Extras::room(inputs)) return false;
+        extras.begin()[at] = {int32_t(first + i), Half(column), weight};
+      }
+    }
+    hide_fourth(codes);
+    UNROLL for (Index i = 0; i < 3; i++, to += 2 * LANES) *to = codes[i];
+  }
+  return true;
+}
+
+inline float unpack_bf12(const Half* from, Extras& extras, Index column, Index k) {
+  for (const Stray& stray : extras)
+    if (stray.k == k && stray.column == column) return widen_bf16(stray.weight);
+  auto code = [&](Index i) { return Shorts{int16_t(from[(k / 4 * 3 + i) * 2 * LANES])}; };
+  Shorts found = k % 4 < 3 ? code(k % 4) : find_fourth(code(0), code(1), code(2));
+  return widen_bf16(found[0] & CODE_BITS) * LIFT * extras.scales[column];
+}
