@@ -87,15 +87,16 @@ struct Queries {
 enum { MAX, SUM, STATISTICS };
 
 // sums[r] += x[r][k] * strip[k], for k from `begin` to `end`: the inner loop of both products.
-template <int R, class T>
-INLINE void sum_strip(Floats (&sums)[R][BLOCK_VECTORS], const float* x, Index x_stride,
-                      const T* strip, Index begin, Index end, const T* ahead) {
+// With rows a constant apart, one register points to them all.
+template <Index X_STRIDE, int R, class T>
+INLINE void sum_strip(Floats (&sums)[R][BLOCK_VECTORS], const float* x, const T* strip, Index begin,
+                      Index end, const T* ahead) {
   _Pragma("GCC unroll 2") for (Index k = begin; k < end; k++) {
     __builtin_prefetch(ahead + k * BLOCK);
     Floats w[BLOCK_VECTORS];
     UNROLL for (int c = 0; c < BLOCK_VECTORS; c++) w[c] = widen(strip + k * BLOCK + c * LANES);
     UNROLL for (int r = 0; r < R; r++) {
-      Floats value = splat(x[r * x_stride + k]);
+      Floats value = splat(x[r * X_STRIDE + k]);
       UNROLL for (int c = 0; c < BLOCK_VECTORS; c++) sums[r][c] = mul_add(value, w[c], sums[r][c]);
     }
   }
@@ -122,7 +123,7 @@ inline void weigh(float* scores, Index from, Index to, Index begin, Index end, f
   statistics[MAX] = max, statistics[SUM] = sum_lanes(sum);
 }
 
-// The softmaxes of R queries over one span, written to `partials`.
+// The softmaxes of R queries over one span, written to `partials`. `q` is [head_dim / 16][R][16].
 template <int R, class T>
 void attend_span(Cache<T> cache, const Queries& tile, const float* q, Index span, float* partials) {
   alignas(64) float scores[R][SPAN];
@@ -135,7 +136,9 @@ void attend_span(Cache<T> cache, const Queries& tile, const float* q, Index span
     Floats sums[R][BLOCK_VECTORS] = {};
     const T* ahead = b < last ? cache.keys(blocks[b + 1], tile.kv_head)
                               : cache.values(blocks[first], tile.kv_head);
-    sum_strip(sums, q, cache.dim, cache.keys(blocks[b], tile.kv_head), 0, cache.dim, ahead);
+    const T* keys = cache.keys(blocks[b], tile.kv_head);
+    for (Index d = 0; d < cache.dim; d += BLOCK)
+      sum_strip<BLOCK>(sums, q + d * R, keys + d * BLOCK, 0, BLOCK, ahead + d * BLOCK);
     store_sums(&scores[0][b * BLOCK], SPAN, sums);
   }
   for (int r = 0; r < R; r++)
@@ -145,8 +148,8 @@ void attend_span(Cache<T> cache, const Queries& tile, const float* q, Index span
     Floats sums[R][BLOCK_VECTORS] = {};
     for (Index b = first; b <= last; b++) {
       const T* strip = cache.values(blocks[b], tile.kv_head) + d * BLOCK;
-      sum_strip(sums, &scores[0][b * BLOCK], SPAN, strip, std::max<Index>(begin - b * BLOCK, 0),
-                std::min(end - b * BLOCK, BLOCK), strip + BLOCK * BLOCK);
+      sum_strip<SPAN>(sums, &scores[0][b * BLOCK], strip, std::max<Index>(begin - b * BLOCK, 0),
+                      std::min(end - b * BLOCK, BLOCK), strip + BLOCK * BLOCK);
     }
     store_sums(partials + d, stride, sums);
   }
@@ -205,7 +208,8 @@ void attend(Index threads, const Attention& layer, const Batch& batch, float* qk
     for (Index r = 0; r < tile.count; r++) {
       const float* given = qkv + tile.token[r] * width + tile.head[r] * dim;
       for (Index d = 0; d < cache.dim; d += LANES)
-        store(q + r * cache.dim + d, load(given + d, dim - d) * layer.scale);
+        store(q + (d / BLOCK * tile.count + r) * BLOCK + d % BLOCK,
+              load(given + d, dim - d) * layer.scale);
     }
     with_constant<TILE_ROWS>(tile.count, [&](auto size) {
       for (Index s = from; s < to; s++)

@@ -91,8 +91,9 @@ inline void restore(Extras& extras, const Rows& rows, Pair* sums) {
     }
 }
 
-// What `finish` will touch lies too scattered for the CPU to foresee.
-inline void prefetch_finish(const Rows& rows, Index panel) {
+// What `finish` will touch lies too scattered for the CPU to foresee. GCC drops a call that only
+// prefetches, so this must be inlined.
+INLINE void prefetch_finish(const Rows& rows, Index panel) {
   const Matrix& m = *rows.product->matrix;
   const float* out = rows.product->out + rows.first * m.outputs + panel * m.panel_outputs();
   for (Index r = 0; r < rows.count; r++) __builtin_prefetch(out + r * m.outputs, 1);
