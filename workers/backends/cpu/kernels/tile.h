@@ -44,11 +44,10 @@ template <Format FORMAT, bool KEEP, int R, int P>
 INLINE void sum_floats(Tile t, Pair (&sums)[R][P]) {
   for (Index step = 0; step < t.steps; step++, t.x += STEP * R, t.panel += step_bytes(FORMAT)) {
     prefetch_step<P>(t);
-    UNROLL for (int p = 0; p < P; p++) {
-      const uint8_t* at = t.panel + p * t.apart;
-      UNROLL for (int k = 0; k < STEP; k++) {
-        if (R > 2 && k == 3) asm("" : "+r"(at));  // BF12 must load anew: no register is free
-        Pair w = read<FORMAT>(at, k);
+    UNROLL for (int k = 0; k < STEP; k++) {
+      if (k == 3) asm("" : "+r"(t.panel));  // BF12 must load anew: no registers are free to keep
+      UNROLL for (int p = 0; p < P; p++) {
+        Pair w = read<FORMAT>(t.panel + p * t.apart, k);
         if (KEEP) store(&t.kept->a, w.a), store(&t.kept++->b, w.b);
         accumulate(sums, p, w, t.x + k);
       }

@@ -58,6 +58,7 @@ INLINE void store(float* to, Floats v, Index left) {
 
 // mul_add: a * b + c.  dot_pairs: c + a[2i] * b[2i] + a[2i + 1] * b[2i + 1].
 // widen: from float16.  widen_bytes: from int8.
+// Each `asm` holds a sum in its register. Left free, GCC reorders a tile's sums, and spills.
 #if defined(__AVX512BW__)
 constexpr int TILE_ROWS = 12;
 INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -69,13 +70,15 @@ INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
 #else
-  return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  c += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  asm("" : "+v"(c));
+  return c;
 #endif
 }
 #elif defined(__AVX2__)
 constexpr int TILE_ROWS = 6;
 INLINE Floats mul_add(Floats a, Floats b, Floats c) {
-  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));  // left to choose, GCC spills the sums
+  asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
   return c;
 }
 INLINE Floats widen(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
@@ -84,7 +87,7 @@ INLINE Shorts widen_bytes(const void* from) {
 }
 INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
   c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(c));  // or GCC regroups a chain of these into a tree, and runs out of registers
+  asm("" : "+x"(c));
   return c;
 }
 #elif defined(__aarch64__) && LANES == 4
@@ -93,7 +96,9 @@ INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b);
 INLINE Floats widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 INLINE Shorts widen_bytes(const void* from) { return vmovl_s8(load<int8x8_t>(from)); }
 INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
-  return c + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+  c += vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+  asm("" : "+w"(c));
+  return c;
 }
 #else
 constexpr int TILE_ROWS = LANES == 16 ? 12 : 4;  // 16 lanes stand in for AVX-512 in tests
