@@ -62,8 +62,11 @@ class Bench:
         self.dense = not any("experts" in name for name in counts)  # else a token uses only some
         self.body = sum(size for name, size in counts.items() if re.search(r"\.\d+\.", name))
         self.head = runner.logits_width * runner.model.width
-        packed = isinstance(backend, CpuBackend) and backend.bytes_per_weight()
-        self.weight_bytes = packed or backend.dtype.itemsize
+        self.weight_bytes = (
+            backend.bytes_per_weight()
+            if isinstance(backend, CpuBackend)
+            else backend.dtype.itemsize
+        )
 
     def run(self, work: Workload, seed: int, repeat: int) -> Run:
         """Shares count the matmuls' weights and operations alone, over what tokens/s is over."""

@@ -27,7 +27,7 @@ struct Rows {
   float* x;
 };
 
-struct Band {
+struct Band {  // tiles of one product that go over a panel together
   const Rows* tiles;
   Index count;
 };
@@ -42,7 +42,7 @@ inline Index count_steps(const Matrix& m) {
   return ceil_div(m.format == INT8 ? round_up(m.inputs, INT8_GROUP) / 2 : m.inputs, STEP);
 }
 
-// Rounds a row to 16-bit levels, which may overwrite it from behind, and returns their scale.
+// Rounds a row to 16-bit levels and returns their scale. `levels` may be `x`.
 inline float quantize(const float* x, Index count, float* levels) {
   float scale = max_magnitude(x, count) / 32767, inverse = scale > 1e-30f ? 1 / scale : 0;
   Floats poison{};  // NaN if any input is, which integers would hide
@@ -128,7 +128,7 @@ constexpr int most_rows(Format format) {
   return format == MXFP4 ? ceil_div(TILE_ROWS * 2, 3) : TILE_ROWS;  // it needs room for its scales
 }
 
-// Few rows take several panels, to fill the bus. Such a tile is always alone in its band.
+// Few rows take several panels at once, to fill the bus. Such a tile is always alone in its band.
 constexpr int tile_panels(Format format, Index rows) {
   return rows * 2 >= most_rows(format) ? 1 : rows > 1 ? 2 : STREAMS;
 }

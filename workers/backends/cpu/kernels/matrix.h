@@ -28,7 +28,7 @@ constexpr Index step_bytes(Format format) {
 }
 
 struct Matrix {
-  uint8_t* data;  // in BF12 all extras come before the panels, which `read` reaches in front of
+  uint8_t* data;  // any extras come first, since BF12's loads start two bytes before a panel
   const float* bias;  // in the checkpoint's order
   Index inputs, outputs;  // outputs after the activation: half the rows of a gated matrix
   Format format;
@@ -111,7 +111,7 @@ inline void pack_int8(uint8_t* group, Index column, const float* values, Index c
 }
 
 // `values` are of the matrix's own type; for INT8 they are floats. Only MXFP4 has `exponents`.
-// Returns false if the format cannot hold them, which only BF12 does.
+// Returns whether the format could hold them. Only BF12 can fail.
 inline bool pack_row(const Matrix& m, Index row, const uint8_t* values, const uint8_t* exponents) {
   auto [index, column] = m.locate(row);
   uint8_t* panel = m.panel(index);

@@ -86,8 +86,7 @@ INLINE Shorts widen_bytes(const void* from) {
   return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
 }
 INLINE Ints dot_pairs(Shorts a, Shorts b, Ints c) {
-  c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(c));
+  asm("vpaddd %1, %0, %0" : "+x"(c) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
   return c;
 }
 #elif defined(__aarch64__) && LANES == 4
