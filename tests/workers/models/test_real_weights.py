@@ -62,4 +62,4 @@ def test_int8_costs_little_perplexity():
         scored(folder, tokens, quantization=q).mean().neg().exp() for q in (None, "int8")
     )
     print(f"{MEDIUM}: perplexity {full:.3f}, in int8 {small:.3f}")
-    assert small != full and small < 1.02 * full
+    assert small != full and small < 1.01 * full
