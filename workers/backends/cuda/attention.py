@@ -161,20 +161,15 @@ def _merge(
     tl.store(out + at[:, None] * DIM + dims, total / mass[:, None], dims < DIM)
 
 
-def _tile(dtype: torch.dtype, dims: int) -> tuple[int, int, int, int]:
-    """Rows, keys, stages and warps."""
-    # Float32 operands pass through registers, which only a small tile fits.
-    rows, keys = (16, 16) if dtype == torch.float32 else (64, 32)
-    # The block table takes half of the stages. Five load keys two tiles ahead, where they fit.
-    return rows, keys, 5 if dims <= 128 else 3, 4
-
-
 def attend(queries: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Tensor:
     """Launches depend only on the numbers of tokens and sequences, so a graph can hold them."""
     tokens, seqs = len(queries), len(batch.seq_lens)
     group = layer.num_heads // layer.num_kv_heads
     dims = max(16, triton.next_power_of_2(layer.head_dim))
-    rows, keys, stages, warps = _tile(queries.dtype, dims)
+    # Float32 operands pass through registers, which only a small tile fits.
+    rows, keys = (16, 16) if queries.dtype == torch.float32 else (64, 64 if dims <= 64 else 32)
+    # The block table takes half of the stages. Five load keys two tiles ahead, where they fit.
+    stages = 5 if dims <= 128 else 3
     tiles = tokens * group // rows + seqs
     spread = min(max(SPREAD_PROGRAMS // (tiles * layer.num_kv_heads), 1), LANES.value)
     spread = spread if tokens <= MAX_SPREAD_TOKENS else 1
@@ -188,7 +183,7 @@ def attend(queries: Tensor, cache: Tensor, layer: Attention, batch: Batch) -> Te
         batch.query_starts, batch.seq_lens, batch.block_tables, batch.block_tables.stride(0),
         seqs, layer.window, float(layer.scale),
         group, layer.num_kv_heads, layer.head_dim, cache.shape[3], rows, keys, dims,
-        num_stages=stages, num_warps=warps, **chain.options(),
+        num_stages=stages, **chain.options(),
     )  # fmt: skip
     # Launched even with no tokens, which runs nothing, so that any first step compiles it.
     _merge[(spread_tokens, triton.cdiv(layer.num_heads, 8))](

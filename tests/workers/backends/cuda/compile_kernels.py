@@ -75,6 +75,8 @@ def describe(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": spilled,
         "share_of_spills": share_of_spills(kernel) if spilled else 0,
+        "starts_early": kernel.metadata.launch_pdl,
+        "waits": "griddepcontrol.wait" in ptx,
         "mma": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
         "pipelined": bool(re.search(r"cp\.async\.(c[ag]|bulk\.tensor)", ptx)),
     }

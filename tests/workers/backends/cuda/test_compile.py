@@ -36,6 +36,7 @@ def test_kernels_compile(compilers, sm):
     for kernel in kernels:
         assert kernel["first_call"], kernel
         assert kernel["shared"] <= shared_bytes(sm), kernel
+        assert kernel["starts_early"] == kernel["waits"], kernel
         # Attention parks the folded lanes in local memory, which costs nothing outside its loop.
         assert kernel["share_of_spills"] < 0.02, kernel
         if kernel["name"] in ("_matmul", "_attend"):
@@ -43,3 +44,4 @@ def test_kernels_compile(compilers, sm):
                 kernel
             )
             assert kernel["pipelined"], kernel
+            assert kernel["starts_early"] == (sm == 90), kernel

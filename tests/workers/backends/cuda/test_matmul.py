@@ -7,7 +7,8 @@ from protocol.settings import ModelSettings
 from tests.workers.backends.cuda.inputs import Inputs, assert_close
 from workers.backends import create_backend
 from workers.backends.cuda import matmul
-from workers.backends.cuda.tiles import tiles_for
+from workers.backends.cuda.card import card
+from workers.backends.cuda.tiles import best_tile, tiles_for
 from workers.backends.interface import Weights
 
 ACTIVATIONS = [None, "swiglu", "geglu", "clamped_swiglu", "gelu"]
@@ -74,6 +75,24 @@ def test_every_tile_gives_the_same_bits(half, k):
     )
     assert_close(first, x.cpu().float() @ weight.T, torch.float32)
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "fastest"),
+    [
+        (1, 6144, (16, 64)),
+        (1, 4096, (16, 32)),
+        (64, 4096, (64, 32)),
+        (128, 4096, (64, 64)),
+        (128, 6144, (128, 64)),
+        (512, 4096, (128, 128)),
+        (8192, 4096, (128, 256)),
+    ],
+)
+def test_an_h100_gets_the_tile_that_is_fastest_on_it(rows, columns, fastest):
+    if card()[:2] != (90, 132):
+        pytest.skip("another card")
+    assert best_tile(torch.bfloat16, rows, columns, 1)[:2] == fastest
 
 
 def test_mxfp4_stays_packed(half):
